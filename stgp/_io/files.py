@@ -40,3 +40,11 @@ def parsing(path: Path) -> Iterator[None]:
         raise InputError(
             f"{path} cannot be read, and may be truncated or damaged ({error}). Copy or export it again."
         ) from error
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[IO[str]]:
+    if kind_of(path) in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise InputError(f"{path} is a workbook. Save its sheet as 'CSV UTF-8'.")
+    with parsing(path), open_file(path, "rt", encoding="utf-8-sig") as file:
+        yield file

@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 
 from stgp._io.files import InputError
-from stgp._io.text import Table
+from stgp._io.table import Table
 
 
 def rows_for(spots: pd.Index, counts_file: Path, table: Table, id_column: str) -> Table:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from stgp._io.files import InputError
 from stgp._io.source import PathLike, absolute
-from stgp._io.text import read_table
+from stgp._io.table import read_table
 
 
 @dataclass(frozen=True)

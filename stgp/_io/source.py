@@ -12,7 +12,7 @@ from stgp._data.options import check_count
 from stgp._io import stores
 from stgp._io.files import InputError, is_gzipped, kind_of
 from stgp._io.find import find_run, is_run_file, run_name
-from stgp._io.tables import read_tables
+from stgp._io.two_tables import read_two_tables
 from stgp._io.visium import read_visium
 from stgp._io.xenium import read_xenium
 
@@ -29,7 +29,7 @@ class Source:
 
 
 def read(path: PathLike, *, bin_size: int | None = None, coordinates: PathLike | None = None) -> AnnData:
-    """Read a slide's counts and positions.
+    r"""Read a slide's counts and positions.
 
     Parameters
     ----------
@@ -50,11 +50,24 @@ def read(path: PathLike, *, bin_size: int | None = None, coordinates: PathLike |
     `obsm["spatial"]`
         x and y: pixels of the full-resolution image for Visium, µm for Xenium.
     `obs`
-        The other columns of the file of positions.
+        The other columns of the file of positions, and those of a table of counts that are not genes, such as
+        `total_counts`. Labels such as `007` or section `1.10` stay text.
     `obsm["protein"]`
         Antibody counts or intensities, if the run has any.
     `uns["spatial"]`
         Visium's images and scale factors, for the plots of scanpy and squidpy.
+
+    Examples
+    --------
+    >>> from pathlib import Path
+    >>> import stgp
+    >>> _ = Path("counts.csv").write_text("spot,MBP,PLP1\na,0,12\nb,3,0\n")
+    >>> _ = Path("xy.csv").write_text("spot,x,y,section\nb,110.5,98,1.10\na,12,40.25,1.1\n")
+    >>> adata = stgp.read("counts.csv", coordinates="xy.csv")
+    >>> adata.var_names.tolist(), adata.obs["section"].tolist()
+    (['MBP', 'PLP1'], ['1.1', '1.10'])
+    >>> adata.obsm["spatial"].tolist()
+    [[12.0, 40.25], [110.5, 98.0]]
     """
     return locate(path, bin_size=bin_size, coordinates=coordinates).load()
 
@@ -76,7 +89,7 @@ def locate(path: PathLike, *, bin_size: int | None = None, coordinates: PathLike
     if is_table:
         if coordinates is None:
             raise InputError(f"{path} is taken for a table of counts, which needs a table of coordinates. Give one.")
-        return Source((path, _existing(coordinates)), partial(read_tables, path, _existing(coordinates)))
+        return Source((path, _existing(coordinates)), partial(read_two_tables, path, _existing(coordinates)))
     if path.is_dir():
         table = stores.find_table(path)
         store = table.parent.parent

@@ -14,7 +14,7 @@ from anndata import AnnData
 from scipy.io import mmread
 
 from stgp._io.files import InputError, is_gzipped, open_file, parsing
-from stgp._io.text import fit_width, rows
+from stgp._io.text import first_rows, read_blocks
 
 _GENES = "Gene Expression"
 _PROTEINS = ("Antibody Capture", "Protein Expression")
@@ -73,10 +73,11 @@ def _read_mtx(files: Mapping[str, Path]) -> AnnData:
 
 def _read_names(files: Mapping[str, Path], role: str, expected: int) -> np.ndarray:
     path = files[role]
-    found = list(rows(path, "\t"))
+    width = max(map(len, first_rows(path, "\t").values()), default=1)
+    found = [row for rows in read_blocks(path, "\t", width) for row in rows.texts[rows.codes]]
     if len(found) != expected or not found:
         raise InputError(
             f"{path} lists {len(found)} {role}, and {files['matrix'].name} has {expected}. "
             "Check that both are whole and belong to the same run."
         )
-    return np.array([fit_width(path, row, len(found[0][1])) for row in found], dtype=object)
+    return np.array(found)

@@ -13,8 +13,8 @@ from PIL import Image
 from stgp._io.files import InputError, open_file, parsing
 from stgp._io.find import is_filtered
 from stgp._io.join import rows_for
+from stgp._io.table import Table, read_table
 from stgp._io.tenx import read_matrix
-from stgp._io.text import Table, read_table
 
 _COLUMNS = ("barcode", "in_tissue", "array_row", "array_col", "pxl_row_in_fullres", "pxl_col_in_fullres")
 _XY = ("pxl_col_in_fullres", "pxl_row_in_fullres")

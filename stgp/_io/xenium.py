@@ -6,8 +6,8 @@ from pathlib import Path
 from anndata import AnnData
 
 from stgp._io.join import rows_for
+from stgp._io.table import read_table
 from stgp._io.tenx import read_matrix
-from stgp._io.text import read_table
 
 _COLUMNS = ("cell_id", "x_centroid", "y_centroid")
 

@@ -89,3 +89,26 @@ def make_run():
 @pytest.fixture
 def run():
     return Run()
+
+
+STYLES = {
+    "clean": lambda text: text,
+    "windows": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+    "old mac": lambda text: text.replace("\n", "\r"),
+    "tabs": lambda text: text.replace(",", "\t"),
+    "semicolons and decimal commas": lambda text: text.replace(",", ";").replace(".", ","),
+    "spaces": lambda text: text.replace(",", " , "),
+    "quotes": lambda text: '"' + text[:-1].replace(",", '","').replace("\n", '"\n"') + '"',
+    "blank rows": lambda text: text.replace("\n", "\n,,,\n \n"),
+    "empty column": lambda text: text.replace("\n", ",\n"),
+    "uneven empty cells": lambda text: text.replace("\n", ",,\n", 2),
+    "title": lambda text: "Slides of May,,,\n\n" + text,
+    "separator hint": lambda text: "sep=;\n" + text.replace(",", ";"),
+    "header case": lambda text: text.replace("x,y", "X,Y ").replace("sample,path", "Sample,PATH"),
+}
+
+
+@pytest.fixture(params=STYLES)
+def style(request):
+    """Rewrites a clean CSV text in one of the ways that spreadsheets save it."""
+    return STYLES[request.param]

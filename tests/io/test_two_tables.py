@@ -1,27 +1,15 @@
+import gzip
+
+import anndata as ad
 import numpy as np
+import pandas as pd
 import pytest
 
 import stgp
-from stgp._io.sheet import Slide, read_sheet
+from stgp._io import counts as counts_module
 
 COUNTS = "spot,MBP,NA,PLP1\n007,0,2,1200\nb,3,0,0\nc,0,0,0\n"
 COORDINATES = "barcode,x,y,area\nc,5,6.5,3.5\n007,1.5,2003.25,1\nunused,0,0,0\nb,3.125,4000.5,2\n"
-SHEET = "sample,path\n007,runs/a\nMüller 1,/data/b\n"
-
-STYLES = {
-    "clean": lambda text: text,
-    "windows": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
-    "old mac": lambda text: text.replace("\n", "\r"),
-    "tabs": lambda text: text.replace(",", "\t"),
-    "semicolons and decimal commas": lambda text: text.replace(",", ";").replace(".", ","),
-    "spaces": lambda text: text.replace(",", " , "),
-    "quotes": lambda text: '"' + text[:-1].replace(",", '","').replace("\n", '"\n"') + '"',
-    "blank rows": lambda text: text.replace("\n", "\n,,,\n \n"),
-    "empty column": lambda text: text.replace("\n", ",\n"),
-    "title": lambda text: "Slides of May,,,\n\n" + text,
-    "separator hint": lambda text: "sep=;\n" + text.replace(",", ";"),
-    "header case": lambda text: text.replace("x,y", "X,Y ").replace("sample,path", "Sample,PATH"),
-}
 
 
 def read(folder, counts=COUNTS, coordinates=COORDINATES):
@@ -38,9 +26,8 @@ def check(adata):
     np.testing.assert_array_equal(adata.obs["area"], [1, 2, 3.5])
 
 
-@pytest.mark.parametrize("style", STYLES)
 def test_tables_as_spreadsheets_save_them(tmp_path, style):
-    check(read(tmp_path, STYLES[style](COUNTS), STYLES[style](COORDINATES)))
+    check(read(tmp_path, style(COUNTS), style(COORDINATES)))
 
 
 def test_genes_in_rows_as_r_writes_them(tmp_path):
@@ -64,6 +51,9 @@ def test_third_axis_and_column_order(tmp_path):
     ("counts", "message"),
     [
         (COUNTS.replace("1200", "#REF!"), r"line 2, column 'PLP1': '#REF!' is not a finite number"),
+        (COUNTS.replace("1200", "12\0\0"), "line 2, column 'PLP1': '12.+' is not a finite number"),
+        ("gene,007,b,c\nMBP,0,3,0\nNA,2,0,?\n", "line 3, column 'c': '.' is not a finite number"),
+        ("spot,total_counts,n_genes\nb,1,1\n", "has no genes"),
         (COUNTS.replace("3,0,0", "3,,0"), "line 3, column 'NA': the number is missing"),
         (COUNTS.replace("1200", '"1,200"'), "'1,200' could hold decimals or thousands"),
         (COUNTS.replace(",", ";").replace("1200", "1.200"), r"'1\.200' could hold decimals or thousands"),
@@ -109,25 +99,115 @@ def test_counts_need_coordinates(tmp_path):
         stgp.read(tmp_path / "counts.csv")
 
 
-@pytest.mark.parametrize("style", STYLES)
-def test_sheet_as_spreadsheets_save_it(tmp_path, style):
-    (tmp_path / "s.csv").write_bytes(STYLES[style](SHEET).encode())
-    expected = [Slide("007", tmp_path / "runs/a"), Slide("Müller 1", tmp_path / "/data/b")]
-    assert read_sheet(tmp_path / "s.csv") == expected
+def test_blocks_of_a_gzipped_table_join_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(counts_module, "_BLOCK_CHARACTERS", 50)
+    values = np.random.default_rng(0).poisson(0.7, (40, 9)) / 2
+    frame = pd.DataFrame(values, [f"s{n}" for n in range(40)], [f"G{p}" for p in range(9)])
+    text, path = (
+        "A title that is longer than one block of the file, by some way\n" + frame.to_csv(),
+        tmp_path / "c.csv.gz",
+    )
+    frame.iloc[:, :2].set_axis(["x", "y"], axis=1).to_csv(tmp_path / "xy.csv")
+    path.write_bytes(gzip.compress(text.encode()))
+    adata = stgp.read(path, coordinates=tmp_path / "xy.csv")
+    np.testing.assert_array_equal(adata.X.toarray(), values)
+    assert adata.X.nnz == np.count_nonzero(values)
+    path.write_bytes(gzip.compress(text.replace("s30,", "s30,,").encode()))
+    with pytest.raises(ValueError, match="line 33: expected 10 values and found 11"):
+        stgp.read(path, coordinates=tmp_path / "xy.csv")
+
+
+def with_column(text, name, values):
+    return "".join(f"{row},{cell}\n" for row, cell in zip(text.splitlines(), [name, *values], strict=True))
+
+
+XY = "barcode,x,y\n007,1.5,20\nb,3,40\nc,5,6\n"
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "message"),
+    ("name", "labels"),
     [
-        ("s.csv", (SHEET + "007,c\n").encode(), "line 4: the sample '007' is listed twice"),
-        ("s.csv", (SHEET + "c,\n").encode(), "line 4: the path is missing"),
-        ("s.csv", (SHEET + "c,runs/a,b\n").encode(), "line 4: expected 2 values and found 3"),
-        ("s.csv", b"name,folder\na,b\n", r"\(sample, path\), and begins with 'name', 'folder'"),
-        ("s.csv", SHEET.encode("cp1252"), "save it as 'CSV UTF-8'"),
-        ("s.xlsx", b"PK", "is a workbook"),
+        ("section", ["1.1", "1.10", "1.2"]),
+        ("Section No", ["1.10", "1.11", "1.12"]),
+        ("sampleID", ["1E3", "2E1", "3E1"]),
+        ("cut", ["1.1", "1.10", "1.1"]),
+        ("cut", ["007", "7", "12"]),
+        ("nucleus", ["112824700230101249", "112824700230101250", "1" * 39]),
+        ("well", ["1_2", "12", "3"]),
     ],
 )
-def test_bad_sheets(tmp_path, name, content, message):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(ValueError, match=message):
-        read_sheet(tmp_path / name)
+def test_labels_stay_text(tmp_path, name, labels):
+    adata = read(tmp_path, coordinates=with_column(XY, name, labels))
+    adata.write_h5ad(tmp_path / "slide.h5ad")
+    assert list(ad.read_h5ad(tmp_path / "slide.h5ad").obs[name]) == labels
+
+
+def test_a_missing_label_is_missing(tmp_path):
+    column = read(tmp_path, coordinates=with_column(XY, "patient", ["007", "NA", ""])).obs["patient"]
+    assert (list(column.cat.categories), list(column.isna())) == (["007"], [False, True, True])
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "expected"),
+    [
+        ("cell_area", ["1.1", "1.10", "0.5"], [1.1, 1.1, 0.5]),
+        ("dose", ["2", "2.0", "0.50"], [2, 2, 0.5]),
+        ("section_thickness", ["1.10", "1.25", "NA"], [1.1, 1.25, np.nan]),
+        ("distance_to_region", ["0.5", "1.10", "7"], [0.5, 1.1, 7]),
+        ("slice", ["-0.04", "0.01", "0.06"], [-0.04, 0.01, 0.06]),
+        ("intensity", ["1e20", "3e21", "0"], [1e20, 3e21, 0]),
+        ("fov", ["0", "10", "3"], [0, 10, 3]),
+    ],
+)
+def test_measurements_stay_numbers(tmp_path, name, cells, expected):
+    column = read(tmp_path, coordinates=with_column(XY, name, cells)).obs[name]
+    assert column.dtype == np.array(expected).dtype
+    np.testing.assert_array_equal(column, expected)
+
+
+def test_long_ids_join_exactly(tmp_path):
+    ids = [f"{10**38 + k}" for k in range(3)]
+    counts = "cell,MBP\n" + "".join(f"{name},{k}\n" for k, name in enumerate(ids))
+    adata = read(tmp_path, counts, "id,x,y\n" + "".join(f"{ids[k]},{k},0\n" for k in (2, 0, 1)))
+    assert list(adata.obs_names) == ids
+    np.testing.assert_array_equal(adata.obsm["spatial"][:, 0], adata.X.toarray()[:, 0])
+
+
+@pytest.mark.parametrize("genes_in_rows", [False, True])
+def test_columns_that_are_not_genes_go_to_obs(tmp_path, genes_in_rows):
+    frame = pd.DataFrame(
+        {
+            "orig.ident": ["brain", "brain", "liver"],
+            "nCount_RNA": [5, 3, 0],
+            "MBP": [1, 3, 0],
+            "percent.mt": [0.5, "NA", 0],
+            "section": ["1.1", "1.10", "007"],
+            "PLP1": [4, 0, 0],
+            "x": [1.5, 3, 5],
+            "y": [20, 40, 6],
+        },
+        index=["007", "b", "c"],
+    )
+    with pytest.warns(UserWarning, match=r"'orig\.ident', 'nCount_RNA', 'percent\.mt', 'section', 'x', 'y'"):
+        adata = read(tmp_path, (frame.T if genes_in_rows else frame).to_csv(), XY)
+    assert list(adata.var_names) == ["MBP", "PLP1"]
+    np.testing.assert_array_equal(adata.X.toarray(), [[1, 4], [3, 0], [0, 0]])
+    assert list(adata.obs) == ["orig.ident", "nCount_RNA", "percent.mt", "section"]
+    assert (list(adata.obs["section"]), list(adata.obs["nCount_RNA"])) == (["1.1", "1.10", "007"], [5, 3, 0])
+    np.testing.assert_array_equal(adata.obs["percent.mt"], [0.5, np.nan, 0])
+
+
+@pytest.mark.filterwarnings("ignore:Left out of the genes")
+@pytest.mark.parametrize(
+    ("name", "values", "is_gene"),
+    [("y", [2, 0, 1], True), ("y", [20, 40, 6], False), ("X", [0, 0, 4], True), ("X", [1, 2, 3], False)],
+)
+def test_a_lone_letter_is_a_gene_unless_it_repeats_positions_or_row_numbers(tmp_path, name, values, is_gene):
+    assert (name in read(tmp_path, with_column(COUNTS, name, values), XY).var_names) == is_gene
+
+
+def test_ids_behind_row_numbers_name_the_spots(tmp_path):
+    with pytest.warns(UserWarning, match="cell_id"):
+        adata = read(tmp_path, ",cell_id,MBP\n0,2,20\n1,0,0\n2,1,10\n", "cell_id,x,y\n0,0,5\n1,10,5\n2,20,5\n")
+    assert (list(adata.obs_names), list(adata.var_names)) == (["2", "0", "1"], ["MBP"])
+    np.testing.assert_array_equal(adata.obsm["spatial"][:, 0], [20, 0, 10])

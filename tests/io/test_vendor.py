@@ -224,6 +224,7 @@ def test_squidpy_draws_spots_at_their_place_on_the_image(run, tmp_path, sizes, s
     plt.close("all")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "shape", "file", "columns"),
     [

@@ -1,0 +1,98 @@
+"""A text table of counts, read in blocks of rows so that it is never dense."""
+
+import statistics
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+
+from stgp._io.files import InputError
+from stgp._io.table import Table
+from stgp._io.text import clean, first_rows, read_blocks, to_numbers
+
+_BLOCK_CHARACTERS = 2**20
+_TOTALS = ("total", "totals", "sum", "grand total")
+
+
+@dataclass(frozen=True)
+class CountTable:
+    """The cells are still text, because only the names tell which hold counts.
+
+    `codes` holds each cell's index in `texts`, whose first is "0". `lines` has the line of each row of the file.
+    """
+
+    path: Path
+    separator: str
+    codes: sp.csr_matrix
+    texts: np.ndarray
+    rows: pd.Index
+    columns: pd.Index
+    lines: np.ndarray
+    is_transposed: bool = False
+
+    def transposed(self) -> "CountTable":
+        return replace(self, codes=self.codes.T.tocsr(), rows=self.columns, columns=self.rows, is_transposed=True)
+
+    def table(self, is_wanted: np.ndarray) -> Table:
+        """A few columns, as text."""
+        cells = self.texts[self.codes[:, is_wanted].toarray()]
+        return Table(self.path, pd.DataFrame(cells, columns=self.columns[is_wanted], dtype=object), self.separator)
+
+    def matrix(self, is_wanted: np.ndarray) -> sp.csr_matrix:
+        codes = self.codes if is_wanted.all() else self.codes[:, is_wanted]
+        is_used = np.zeros(len(self.texts), dtype=bool)
+        is_used[codes.data] = True
+
+        def place(index: int) -> str:
+            entry = np.argmax(codes.data == np.flatnonzero(is_used)[index])
+            row = np.searchsorted(codes.indptr, entry, "right") - 1
+            column = np.flatnonzero(is_wanted)[codes.indices[entry]]
+            line, name = (column, self.rows[row]) if self.is_transposed else (row, self.columns[column])
+            return f"{self.path}, line {self.lines[line]}, column {name!r}"
+
+        numbers = np.zeros(len(self.texts), dtype=np.float32)
+        numbers[is_used] = to_numbers(self.texts[is_used], self.separator, place)
+        counts = sp.csr_matrix((numbers[codes.data], codes.indices.copy(), codes.indptr.copy()), shape=codes.shape)
+        counts.eliminate_zeros()
+        return counts
+
+
+def read_counts(path: Path, spots: list[str]) -> CountTable:
+    separator, header_line, (corner, *columns) = _find_header(path)
+    if corner and corner in spots:
+        raise InputError(f"{path} has no header above the row of {corner!r}. Put a name above every column.")
+    names: list[str] = []
+    blocks, texts, lines = [], ["0"], []
+    for rows in read_blocks(path, separator, len(columns) + 1, header_line, _BLOCK_CHARACTERS):
+        names += map(clean, rows.texts[rows.codes[:, 0]])
+        lines += rows.lines.tolist()
+        code = np.where(np.isin(rows.texts, ("0", "0.0")), 0, len(texts) + np.arange(len(rows.texts)))
+        blocks.append(sp.csr_matrix(code.astype(np.int32)[rows.codes[:, 1:]]))
+        texts += rows.texts.tolist()
+    if not names:
+        raise InputError(f"{path} has a header and no rows.")
+    for labels, where in ((names, lambda k: f"line {lines[k]}"), (columns, lambda k: f"column {k + 2}")):
+        for k, label in enumerate(labels):
+            if not label or label.lower() in _TOTALS:
+                problem = f"{label!r} is a total, not a spot or a gene. Remove it" if label else "the name is missing"
+                raise InputError(f"{path}, {where(k)}: {problem}.")
+    codes, all_texts = sp.vstack(blocks, format="csr"), np.array(texts, dtype=object)
+    return CountTable(path, separator, codes, all_texts, pd.Index(names), pd.Index(columns), np.array(lines))
+
+
+def _find_header(path: Path) -> tuple[str, int, list[str]]:
+    """The separator, the header's line and its names. The header is the first row as full as those of the body."""
+    # Commas last: beside another separator they are decimal marks.
+    for separator in ("\t", ";", ","):
+        rows = first_rows(path, separator)
+        width = statistics.mode([*map(len, reversed(rows.values())), 0])
+        for line, names in rows.items() if width > 1 else ():
+            # R's write.table puts no name above its row names.
+            if len(names) >= width - 1 and all(names[1:]) and (len(names) > 1 or line == 1):
+                return separator, line, names if len(names) >= width else ["", *names]
+    raise InputError(
+        f"{path} is not a table of counts. It needs a name above each column and a name at the start of each row, "
+        "with commas, tabs or semicolons between the values."
+    )

@@ -1,0 +1,102 @@
+"""A table with named columns, from text or Parquet: positions, cells, or a sample sheet."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from stgp._io.columns import labels_or_numbers
+from stgp._io.files import InputError, kind_of, open_file, parsing
+from stgp._io.text import SEPARATORS, clean, first_rows, read_blocks, to_float, to_numbers
+
+
+@dataclass(frozen=True)
+class Table:
+    """From text, the cells are strings and the index holds the line numbers."""
+
+    path: Path
+    cells: pd.DataFrame
+    separator: str | None = None
+
+    def find(self, name: str) -> str | None:
+        """The column with this lower-case name, in whatever case it was written."""
+        found = [column for column in self.cells.columns if column.lower() == name]
+        if len(found) > 1:
+            raise InputError(f"{self.path} has {len(found)} columns named {name!r}. Keep one.")
+        return found[0] if found else None
+
+    def place(self, row: int) -> str:
+        return f"{self.path}, line {self.cells.index[row]}" if self.separator else f"{self.path}, row {row + 1}"
+
+    def texts(self, name: str) -> list[str]:
+        column = self.cells[self.find(name)]
+        return [clean(value.decode() if isinstance(value, bytes) else str(value)) for value in column]
+
+    def numbers(self, *names: str) -> np.ndarray:
+        block = self.cells[[self.find(name) for name in names]]
+        if all(map(pd.api.types.is_numeric_dtype, block.dtypes)):
+            numbers = block.to_numpy(dtype=np.float64, na_value=np.nan)
+            if np.isfinite(numbers).all():
+                return numbers
+
+        def place(index: int) -> str:
+            return f"{self.place(index // len(names))}, column {block.columns[index % len(names)]!r}"
+
+        texts = np.array([str(value).strip() for value in block.to_numpy(dtype=object).ravel()], dtype=object)
+        return to_numbers(texts, self.separator or ",", place).reshape(block.shape)
+
+    def annotations(self, *without: str) -> pd.DataFrame:
+        """The other columns: measurements as numbers, and labels as categories."""
+        columns = {
+            name.replace("/", "_"): labels_or_numbers(name, column, self.separator) if self.separator else column
+            for name, column in self.cells.reset_index(drop=True).items()
+            if name and name.lower() not in without
+        }
+        return pd.DataFrame(columns, index=pd.RangeIndex(len(self.cells)))
+
+    def take(self, positions: np.ndarray) -> "Table":
+        return Table(self.path, self.cells.iloc[positions], self.separator)
+
+
+def read_table(path: Path, *choices: Sequence[str], default: Sequence[str] = ()) -> Table:
+    """Text or Parquet that has all the columns of one of `choices`. `default` names those of text with no header."""
+
+    def is_header(names: Sequence[str]) -> bool:
+        return any(set(choice) <= {name.lower() for name in names} for choice in choices)
+
+    def lacks_columns(names: Sequence[str]) -> InputError:
+        wanted = " or ".join(f"({', '.join(choice)})" for choice in choices)
+        found = ", ".join(repr(name[:30]) for name in names[:8]) or "nothing"
+        return InputError(f"{path} needs a header row with the columns {wanted}, and begins with {found}.")
+
+    def body(separator: str, names: Sequence[str], after_line: int) -> Table:
+        [rows] = read_blocks(path, separator, len(names), after_line)
+        if len(rows.lines) == 0:
+            raise InputError(f"{path} has a header and no rows.")
+        return Table(path, pd.DataFrame(rows.texts[rows.codes], rows.lines, list(names), dtype=object), separator)
+
+    if kind_of(path) == ".parquet":
+        with parsing(path), open_file(path) as file:
+            frame = pd.read_parquet(file)
+        frame = frame.reset_index(drop=isinstance(frame.index, pd.RangeIndex)).rename(columns=str)
+        if not is_header(list(frame.columns)):
+            raise lacks_columns(list(frame.columns))
+        return Table(path, frame)
+
+    starts = {separator: first_rows(path, separator) for separator in SEPARATORS}
+    for separator, rows in starts.items():
+        for line, names in rows.items():
+            if is_header(names):
+                # R's write.table puts no name above its row names. Between commas, an extra value
+                # is more likely half of a number or of a path.
+                widths = {len(cells) for later, cells in rows.items() if later > line}
+                has_row_names = separator == "\t" and widths == {len(names) + 1}
+                return body(separator, [""] * has_row_names + names, line)
+    for separator, rows in starts.items():
+        line = next((line for line, cells in rows.items() if len(cells) == len(default)), None)
+        # A row that ends in no number is a header with other names, whose columns could be in any order.
+        if line and np.isfinite(to_float(rows[line][-1])):
+            return body(separator, default, line - 1)
+    raise lacks_columns(max((next(iter(rows.values()), []) for rows in starts.values()), key=len))

@@ -1,0 +1,49 @@
+import anndata as ad
+import numpy as np
+import pytest
+
+import stgp
+from stgp._io.columns import find_non_genes
+
+NOT_GENES = {
+    "scanpy": "total_counts log1p_total_counts n_genes_by_counts log1p_n_genes_by_counts pct_counts_in_top_50_genes "
+    "total_counts_mt pct_counts_mt n_counts n_genes size_factors doublet_score predicted_doublet S_score G2M_score "
+    "phase leiden batch library_id cell_type",
+    "Seurat": "orig.ident nCount_RNA nFeature_RNA nCount_Spatial.008um nFeature_SCT nUMI nGene percent.mt percent_ribo "
+    "seurat_clusters RNA_snn_res.0.8 G2M.Score imagerow imagecol UMAP_1 tSNE_2",
+    "Bioconductor": "detected subsets_Mito_percent sizeFactor sum_umi sum_gene expr_chrM_ratio sample_id Row.names",
+    "10x": "barcode in_tissue array_row array_col pxl_row_in_fullres cell_id x_centroid y_centroid transcript_counts "
+    "control_probe_counts unassigned_codeword_counts cell_area nucleus_area nucleus_count segmentation_method",
+    "others": "EntityID fov volume center_x min_y transcript_count cell_ID CenterX_global_px Area AspectRatio xcoord "
+    "centroid_z Spatial_1 sdimx",
+}
+GENES = (
+    "IDS Ids ID1 Id2 MAX MAZ XIST XPO1 XPC YY1 ZYX ZIC1 AREG SUMO1 SUM1 NUMB PCTP NCAM1 NGEF CELF1 BIN1 MT-CO1 mt-Nd1 "
+    "HLA-A POSTN UMOD CD3_TotalSeqB GRCh38_IDS MBP_counts Cluster-12.0 pct-1 num-1 pos-1 run bin core row y z N"
+)
+
+
+@pytest.mark.parametrize("source", NOT_GENES)
+def test_names_that_are_not_genes(source):
+    names = np.array(NOT_GENES[source].split())
+    assert list(names[~find_non_genes(names)]) == []
+
+
+def test_genes_with_like_names():
+    names = np.array(GENES.split())
+    assert list(names[find_non_genes(names)]) == []
+
+
+def test_letters_are_positions_only_together():
+    assert list(find_non_genes(["X", "Y", "Z", "MBP", "row", "col"])) == [True, True, True, False, True, True]
+    assert list(find_non_genes(["y", "z", "zen", "x", "y"])) == [False, False, False, True, True]
+
+
+@pytest.mark.slow
+def test_no_gene_of_a_real_slide_is_taken_for_other_data(real_data):
+    names = set(stgp.read(real_data / "vendor" / "visium_v3_full").var_names)
+    for path in (real_data / "slides").glob("*.h5ad"):
+        names.update(ad.read_h5ad(path, backed="r").var_names)
+    names = np.array(sorted(names))
+    assert len(names) > 20_000
+    assert list(names[find_non_genes(names)]) == []

@@ -1,0 +1,34 @@
+import pytest
+
+from stgp._io.sheet import Slide, read_sheet
+
+SHEET = "sample,path\n007,runs/a\nMüller 1,/data/b\n"
+
+
+def test_sheet_as_spreadsheets_save_it(tmp_path, style):
+    (tmp_path / "s.csv").write_bytes(style(SHEET).encode())
+    expected = [Slide("007", tmp_path / "runs/a"), Slide("Müller 1", tmp_path / "/data/b")]
+    assert read_sheet(tmp_path / "s.csv") == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("s.csv", (SHEET + "007,c\n").encode(), "line 4: the sample '007' is listed twice"),
+        ("s.csv", (SHEET + "c,\n").encode(), "line 4: the path is missing"),
+        ("s.csv", (SHEET + "c,runs/a,b\n").encode(), "line 4: expected 2 values and found 3"),
+        ("s.csv", b"name,folder\na,b\n", r"\(sample, path\), and begins with 'name', 'folder'"),
+        ("s.csv", SHEET.encode("cp1252"), "save it as 'CSV UTF-8'"),
+        ("s.xlsx", b"PK", "is a workbook"),
+    ],
+)
+def test_bad_sheets(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        read_sheet(tmp_path / name)
+
+
+def test_sheet_as_typed_by_hand(tmp_path):
+    rows = ["sample,note,path,,", '1.10, "first, of\ntwo" , "runs/a, b"', '1.1,5" slide,runs/c,']
+    (tmp_path / "s.csv").write_text("\n".join(rows))
+    assert read_sheet(tmp_path / "s.csv") == [Slide("1.10", tmp_path / "runs/a, b"), Slide("1.1", tmp_path / "runs/c")]
