@@ -4,8 +4,8 @@ import torch
 
 from stgp._core.models.joint.batches import make_batch
 from stgp._core.models.joint.model import JointModel
-from stgp._core.models.posterior import Places
 from stgp._core.observations import Observations
+from stgp._core.places import Places
 
 
 def observations(values, position, observed=None, library=None):

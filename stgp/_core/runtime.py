@@ -6,6 +6,14 @@ from contextlib import ExitStack, contextmanager
 import pyro
 import torch
 
+# The rest of a GPU's free memory is left for the dense blocks and their gradients.
+_RESIDENT_SHARE = 0.4
+
+
+def fits_on_device(n_bytes: int, device: torch.device) -> bool:
+    """Whether data of this size may stay on the device for a whole fit."""
+    return device.type != "cuda" or n_bytes <= _RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]
+
 
 def pick_device(device: str | torch.device) -> torch.device:
     """Resolve `"auto"`, and refuse a device that this machine lacks."""

@@ -1,15 +1,34 @@
 """Columns of `obs` as numbers: standardised, or one indicator for each category."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from anndata import AnnData
 
-from stgp._data.lookup import positions
+from stgp._data.lookup import get_entry, positions
 
 _MAX_CATEGORIES = 200
+
+
+def as_numbers(values: pd.Series | pd.DataFrame) -> np.ndarray:
+    """A float64 copy, with NaN for a missing value of any kind."""
+    return values.astype("Float64").to_numpy(dtype=np.float64, na_value=np.nan, copy=True)
+
+
+def as_categories(column: pd.Series, where: str) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's category, or −1 where it is missing, and the names as text of the categories that occur."""
+    categorical = pd.Categorical(column).remove_unused_categories()
+    names = pd.Index([str(level) for level in categorical.categories], dtype=object)
+    if not names.is_unique:
+        twins = categorical.categories[names == names[names.duplicated()][0]]
+        raise ValueError(
+            f"{where} holds both {twins[0]!r} and {twins[1]!r}, which differ only in type. If they mean the same, "
+            "convert the column with .astype(str). Else rename one."
+        )
+    return categorical.codes.astype(np.int64), names.to_numpy()
 
 
 @dataclass(frozen=True)
@@ -25,8 +44,7 @@ class Encoder:
     def fit(cls, name: str, column: pd.Series) -> Self:
         categories = np.array([], dtype=object)
         if not pd.api.types.is_numeric_dtype(column):
-            levels = pd.Categorical(column).remove_unused_categories().categories
-            categories = np.array([str(level) for level in levels], dtype=object)
+            categories = as_categories(column, f"The covariate {name!r}")[1]
             if len(categories) > _MAX_CATEGORIES:
                 raise ValueError(
                     f"The covariate {name!r} has {len(categories)} categories, and the limit is {_MAX_CATEGORIES}. "
@@ -49,8 +67,24 @@ class Encoder:
         return cls(str(stored["name"]), categories, np.asarray(stored["mean"]), np.asarray(stored["scale"]))
 
 
+def fit_encoders(adata: AnnData, names: Sequence[str]) -> list[Encoder]:
+    return [Encoder.fit(name, get_entry(adata.obs, name, "adata.obs")) for name in dict.fromkeys(names)]
+
+
+def encode(encoders: Sequence[Encoder], adata: AnnData, name: str = "adata") -> np.ndarray:
+    """The columns of all covariates side by side; there may be none."""
+    columns = [encoder.apply(get_entry(adata.obs, encoder.name, f"{name}.obs")) for encoder in encoders]
+    return np.hstack([np.zeros((adata.n_obs, 0), dtype=np.float32), *columns])
+
+
+def constant_within_slides(values_nc: np.ndarray, library_n: np.ndarray) -> bool:
+    """Whether a covariate differs between slides and nowhere else, so that it only repeats the slide."""
+    first_l, slide_n = np.unique(library_n, return_index=True, return_inverse=True)[1:]
+    return bool(np.ptp(values_nc, axis=0).any() and (values_nc == values_nc[first_l][slide_n]).all())
+
+
 def _as_columns(name: str, column: pd.Series, categories: np.ndarray) -> np.ndarray:
-    values = column if len(categories) else column.astype("Float64").to_numpy(dtype=np.float64, na_value=np.nan)
+    values = column if len(categories) else as_numbers(column)
     missing = np.asarray(column.isna() if len(categories) else ~np.isfinite(values))
     if missing.any():
         raise ValueError(

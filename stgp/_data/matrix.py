@@ -17,8 +17,8 @@ def check_anndata(adata: object, name: str = "adata") -> None:
         raise TypeError(f"{name} must be an AnnData, not a {type(adata).__name__}.")
 
 
-def matrix_name(layer: str | None) -> str:
-    return "adata.X" if layer is None else f"adata.layers[{layer!r}]"
+def matrix_name(layer: str | None, name: str = "adata") -> str:
+    return f"{name}.X" if layer is None else f"{name}.layers[{layer!r}]"
 
 
 def get_matrix(adata: AnnData, layer: str | None) -> Any:
@@ -68,6 +68,11 @@ def stack_rows(blocks: list[sp.csr_array]) -> sp.csr_array:
         data[end : end + block.nnz], indices[end : end + block.nnz] = block.data, block.indices
         end += block.nnz
     return sp.csr_array((data, indices, indptr), shape=shape)
+
+
+def evenly(n: int, at_most: int) -> np.ndarray:
+    """A fixed random sample of `range(n)`, in order."""
+    return np.arange(n) if n <= at_most else np.sort(np.random.default_rng(0).choice(n, at_most, replace=False))
 
 
 def non_count(values: np.ndarray) -> tuple[str, int] | None:

@@ -1,6 +1,7 @@
 """Coordinates and slides: checked, and put in a frame that is free of unit and origin."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,6 +9,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from stgp._data.covariates import as_categories, as_numbers
 from stgp._data.lookup import get_entry, positions
 
 
@@ -16,7 +18,7 @@ def as_coordinates(values: Any, where: str) -> np.ndarray:
     values = values.toarray() if hasattr(values, "toarray") else values
     try:
         if isinstance(values, pd.DataFrame):
-            values = values.astype("Float64").to_numpy(dtype=np.float64, na_value=np.nan)
+            values = as_numbers(values)
         coordinates = np.array(values, dtype=np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{where} must hold numbers, one row a place: {error}.") from None
@@ -47,8 +49,7 @@ def get_libraries(
         raise ValueError(
             f"{name}.obs[{library_key!r}] names no slide in {column.isna().sum()} rows. Fill them in, or drop them."
         )
-    slides = pd.Categorical(column).remove_unused_categories()
-    codes, names = slides.codes.astype(np.int64), np.array([str(c) for c in slides.categories], dtype=object)
+    codes, names = as_categories(column, f"{name}.obs[{library_key!r}]")
     if known is None:
         return codes, names
     return positions(list(names), pd.Index(known), "slide", "the fit")[codes], np.asarray(known, dtype=object)
@@ -107,3 +108,10 @@ class Frame:
             )
         # Rounding wipes out the float64 noise that another unit or origin leaves behind.
         return (np.rint((coordinates - self.centre_ld[library]) / self.unit * 2**20) / 2**20).astype(np.float32)
+
+    def to_uns(self) -> dict[str, Any]:
+        return {"centre": self.centre_ld, "unit": self.unit}
+
+    @classmethod
+    def from_uns(cls, stored: Mapping[str, Any]) -> Self:
+        return cls(np.asarray(stored["centre"]), float(stored["unit"]))

@@ -1,23 +1,33 @@
-"""A fit in `uns`: writing it whole or not at all, finding it again, and matching its rows."""
+"""A fit in `uns`: writing it whole or not at all, and finding it again in the current format."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 import stgp
-from stgp._data.lookup import UnknownNameError, positions, suggest
+from stgp._data.lookup import UnknownNameError, suggest
+from stgp._data.migrations import STEPS
 
-FORMAT_VERSION = 1
 _SLOTS = ("obs", "var", "obsm", "varm", "layers", "uns")
+_BOOKKEEPING = ("format_version", "stgp_version", "contents", "written")
 
 # Slot ("obs", "obsm", ...) to key to value.
 Annotations = Mapping[str, Mapping[str, Any]]
+# Slot to keys.
+ResultNames = Mapping[str, Iterable[str]]
+
+
+def format_version(model: str) -> int:
+    return 1 + len(STEPS.get(model, STEPS["mogp"]))
 
 
 def is_fit(entry: object) -> bool:
     return isinstance(entry, Mapping) and "format_version" in entry and "model" in entry
+
+
+def fit_keys(data: Any) -> list[str]:
+    return [key for key, entry in data.uns.items() if is_fit(entry)]
 
 
 def check_name(name: object) -> None:
@@ -27,15 +37,34 @@ def check_name(name: object) -> None:
         raise ValueError(f"key_added={name!r} could not be saved to h5ad or zarr. Choose a name without '/' or '\\'.")
 
 
-def check_target(data: Any, key_added: str, *, copy: bool) -> None:
-    """Refuse, before any fitting, what would stop `save_fit` or make it destroy something."""
+def check_target(data: Any, key_added: str, model: str, results: ResultNames, *, copy: bool) -> None:
+    """Refuse, before any fitting, what would stop `save_fit` or make it destroy something.
+
+    `results` are the entries that every fit of this model writes.
+    """
     check_name(key_added)
     if key_added in data.uns and not is_fit(data.uns[key_added]):
         raise ValueError(f"uns[{key_added!r}] holds something that is not a stgp fit. Choose another key_added.")
+    # A whole set of results without its fit is what `anndata.concat` leaves behind, and may be replaced.
+    left_behind = all(name in getattr(data, slot) for slot, names in results.items() for name in names)
+    if key_added != model and not left_behind:
+        check_not_the_users(data, key_added, results)
     if data.n_obs < 3:
         raise ValueError(f"A fit needs at least 3 spots or cells, and there are {data.n_obs}.")
     if not copy and data.is_view and data.isbacked:
         raise ValueError("A view of a backed object cannot be annotated. Load it with .to_memory(), or pass copy=True.")
+
+
+def check_not_the_users(data: Any, key_added: str, results: ResultNames) -> None:
+    """Refuse to overwrite an entry that no fit wrote."""
+    written = [data.uns[key].get("written", {}) for key in fit_keys(data)]
+    for slot, names in results.items():
+        for name in names:
+            if name in getattr(data, slot) and not any(name in list(each.get(slot, ())) for each in written):
+                raise ValueError(
+                    f"key_added={key_added!r} would overwrite {slot}[{name!r}], which is not a result of a stored "
+                    f"fit. Choose another key_added, or delete {slot}[{name!r}] first."
+                )
 
 
 def save_fit(
@@ -45,7 +74,7 @@ def save_fit(
 
     `record` holds `params`, `history` and whatever the model needs to predict.
     """
-    stored = plain({"model": model, "format_version": FORMAT_VERSION, "stgp_version": stgp.__version__, **record})
+    stored = _stamped({"model": model, **record})
     if copy:
         data = data.to_memory(copy=True) if data.isbacked and hasattr(data, "to_memory") else data.copy()
     _make_actual(data)
@@ -62,16 +91,16 @@ def save_fit(
 def annotate(data: Any, key: str, annotations: Annotations, updates: Mapping[str, Any] | None = None) -> None:
     """Write results of the fit under `key`, and note them so that a refit clears them.
 
-    `updates` replace entries of the stored fit.
+    `updates` replace entries of the stored fit, which is then stored in the current format.
     """
+    stored = _stamped({**load_fit(data, key), **updates}) if updates else data.uns[key]
     _make_actual(data)
-    # A new dict, because slices and shallow copies of an AnnData share the old one.
-    stored = {**data.uns[key], **plain(updates or {})}
-    written = dict(stored.get("written", {}))
+    written = dict(data.uns[key].get("written", {}))
     for slot in _SLOTS:
         for name, value in annotations.get(slot, {}).items():
             getattr(data, slot)[name] = value
             written[slot] = np.array(sorted({*written.get(slot, ()), name}), dtype=object)
+    # A new dict, because slices and shallow copies of an AnnData share the old one.
     data.uns[key] = {**stored, "written": written}
 
 
@@ -81,7 +110,7 @@ def _make_actual(data: Any) -> None:
 
 
 def load_fit(data: Any, key: str, model: str | None = None) -> Mapping[str, Any]:
-    """The stored fit under `key`, which must be of `model` if that is given."""
+    """The stored fit under `key`, whole and in the current format. It must be of `model` if that is given."""
     if not hasattr(data, "uns"):
         raise TypeError(f"Expected the annotated object that was fitted, not a {type(data).__name__}.")
     stored = data.uns.get(key)
@@ -89,33 +118,56 @@ def load_fit(data: Any, key: str, model: str | None = None) -> Mapping[str, Any]
         fits = fit_keys(data)
         hint = f"Pass key=. {suggest(key, fits)}" if fits else f"Run stgp.tl.fit_{model or 'mogp'} first."
         raise UnknownNameError(f"There is no fit in uns[{key!r}]. {hint}")
-    if int(stored["format_version"]) > FORMAT_VERSION:
+    version, current = int(stored["format_version"]), format_version(stored["model"])
+    if version > current:
         raise ValueError(
-            f"uns[{key!r}] has format version {stored['format_version']} (stgp {stored.get('stgp_version')}), and "
-            f"stgp {stgp.__version__} reads up to format version {FORMAT_VERSION}. Upgrade stgp, or fit again."
+            f"uns[{key!r}] has format version {version} (stgp {stored.get('stgp_version')}), and "
+            f"stgp {stgp.__version__} reads up to format version {current}. Upgrade stgp, or fit again."
         )
     if model is not None and stored["model"] != model:
         raise ValueError(f"uns[{key!r}] is from fit_{stored['model']}, and this needs one from fit_{model}. Pass key=.")
-    return stored
+    try:
+        record = stored if version == 1 else _listed_entries(stored)
+        for step in STEPS[stored["model"]][version - 1 :]:
+            record = step(record)
+    except KeyError as error:
+        raise ValueError(
+            f"uns[{key!r}] is no longer a whole fit: it lacks {error}. This happens when anndata.concat joins "
+            f"objects that were fitted apart. Fit again with stgp.tl.fit_{stored['model']}."
+        ) from None
+    return {**record, "written": stored.get("written", {})}
 
 
-def fit_keys(data: Any) -> list[str]:
-    return [key for key, entry in data.uns.items() if is_fit(entry)]
+def _stamped(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The record as it is stored, with its versions and the list of its entries."""
+    record = plain({name: entry for name, entry in record.items() if name not in _BOOKKEEPING})
+    contents = np.array(list(_paths(record)), dtype=object)
+    versions = {"format_version": format_version(record["model"]), "stgp_version": stgp.__version__}
+    return {**record, **versions, "contents": contents}
 
 
-def match_rows(
-    names: pd.Index, stored_names: Any, what: str, witness: Any = None, stored_witness: Any = None
-) -> np.ndarray:
-    """Where each current spot or gene stood at the fit.
+def _paths(record: Mapping[str, Any]) -> Iterator[str]:
+    """The path of each array, number and string. That of an empty dictionary ends in a slash."""
+    for name, entry in record.items():
+        if isinstance(entry, Mapping):
+            yield from (f"{name}/{path}" for path in (_paths(entry) if entry else [""]))
+        else:
+            yield name
 
-    Repeated names are taken by position while the list is unchanged. A `witness`, a result that the fit
-    wrote for each row, shows when rows of one name have changed places.
-    """
-    fitted = pd.Index(np.asarray(stored_names, dtype=object))
-    unchanged = len(names) == len(fitted) and bool((np.asarray(names, dtype=object) == fitted.to_numpy()).all())
-    if unchanged and (witness is None or names.is_unique or np.array_equal(witness, stored_witness, equal_nan=True)):
-        return np.arange(len(names))
-    return positions(names, fitted, what, "the fit", "If it was renamed or added since, fit again.")
+
+def _listed_entries(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Exactly the entries that the fit wrote: merging `uns` drops empty dictionaries, and may add another fit's."""
+    record: dict[str, Any] = {}
+    for path in stored["contents"]:
+        *folders, name = path.split("/")
+        source, target = stored, record
+        for folder in folders:
+            source, target = source.get(folder, {}), target.setdefault(folder, {})
+        if name and name not in source:
+            raise KeyError(path)
+        if name:
+            target[name] = source[name].item() if isinstance(source[name], np.generic) else source[name]
+    return record
 
 
 def plain(value: Any) -> Any:

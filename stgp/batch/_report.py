@@ -10,14 +10,13 @@ import pandas as pd
 from anndata import AnnData
 
 import stgp
-from stgp._data.matrix import get_matrix, row_blocks
+from stgp._data.matrix import evenly, get_matrix, row_blocks
 from stgp._data.mogp.view import FitView
 from stgp._io.sheet import Slide
 from stgp.batch._heldout import HeldOut
 from stgp.batch._html import render
 from stgp.batch._pictures import bare_map, histograms, picture
 from stgp.pl._colours import Scale
-from stgp.pl._fits import evenly
 from stgp.pl._tissue import Layer, tissue_of_mogp
 
 _N_LISTED, _N_MAPPED, _N_MAPPED_ON_SEVERAL = 20, 6, 2

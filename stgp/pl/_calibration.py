@@ -1,23 +1,17 @@
 import numpy as np
-import pandas as pd
-import torch
 from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 from scipy.stats import beta
 
-from stgp._core.runtime import isolated
-from stgp._data.dgp.record import Fit
-from stgp._data.matrix import check_anndata, get_matrix
-from stgp._data.mogp.targets import fitted_targets, read_targets
+from stgp._data.matrix import check_anndata
 from stgp._data.mogp.view import FitView
 from stgp.pl._colours import BLUE, GREY, ORANGE, as_text
 from stgp.pl._figure import one_panel
-from stgp.pl._fits import evenly, find_source, measured_values, pick_fit
-from stgp.tl._mogp_predictive import Predictive
-from stgp.tl._score_mogp import N_DRAWS, held_out_scores, score_counts, score_gaussian
+from stgp.pl._fits import pick_fit
+from stgp.tl._dgp_plot_values import dgp_calibration
+from stgp.tl._mogp_plot_values import mogp_calibration
 
-_MAX_SPOTS, _MAX_ROWS, _N_GENES = 1000, 20_000, 100
 _LEVELS = np.linspace(0, 1, 51)
 
 
@@ -60,21 +54,16 @@ def calibration(
         if test.n_obs == 0:
             raise ValueError("test has no spots.")
     if stored["model"] == "mogp":
-        view = FitView(adata, key)
-        pits, n_spots, n_seen = _of_mogp(view, test, layer)
+        pits, n_spots, n_seen = mogp_calibration(FitView(adata, key), test, layer)
         ax = _draw_coverage(ax, pits)
     else:
-        fit, rows = Fit.load(adata, key, torch.device("cpu")), adata if test is None else test
-        table = fit.read(rows, with_target=True, layer=layer, name="adata" if test is None else "test").known()
-        if len(table.y_n) == 0:
-            raise ValueError(f"The target {fit.design.target.name!r} is missing in every row.")
-        table = table.rows(evenly(len(table.y_n), _MAX_ROWS))
-        prediction, target, n_spots = fit.predict(table), fit.design.target, len(table.y_n)
+        target = dgp_calibration(adata, test, layer, key)
+        n_spots = len(target.y_n)
         n_seen = n_spots if test is None or test is adata else 0
-        if target.likelihood == "bernoulli":
-            ax = _draw_reliability(ax, prediction.mean, table.y_n, as_text(f"{target.name} = {target.classes[1]}"))
+        if target.two_classes:
+            ax = _draw_reliability(ax, target.value_n, target.y_n, as_text(target.label))
         else:
-            ax = _draw_coverage(ax, {as_text(target.name): prediction.pit(table.y_n, np.random.default_rng(0))})
+            ax = _draw_coverage(ax, {as_text(target.label): target.value_n})
     if n_seen == 0:
         title = f"{n_spots:,} held-out spots"
     elif n_seen == n_spots:
@@ -83,66 +72,6 @@ def calibration(
         title = f"partly in-sample: {n_seen:,} of {n_spots:,} spots"
     ax.set_title(title, fontsize="medium")
     return ax
-
-
-def _of_mogp(view: FitView, test: AnnData | None, layer: str | None) -> tuple[dict[str, np.ndarray], int, int]:
-    """Each group of genes' PIT values, the number of spots, and how many of those the fit has seen."""
-    columns, outputs = view.fitted(None)
-    if test is not None and not (shared := view.adata.var_names[columns].isin(test.var_names)).all():
-        if not shared.any():
-            raise ValueError("test has none of the fitted genes. Give it the same gene names as adata.")
-        columns, outputs = columns[shared], outputs[shared]
-    # Genes that are nearly all zeros lie on the diagonal under almost any model, so they get their own curve.
-    order = np.argsort(-view.layout.genes.total[view.genes[columns]], kind="stable")
-    n_top = min(_N_GENES, len(order)) if view.layout.counts else 0
-    chosen = np.concatenate([order[:n_top], order[n_top:][evenly(len(order) - n_top, _N_GENES)]])
-    is_top = np.arange(len(chosen)) < n_top
-    in_order = np.argsort(chosen)
-    columns, outputs, is_top = columns[chosen[in_order]], outputs[chosen[in_order]], is_top[in_order]
-    if test is None:
-        pit_np = _in_sample_pit(view, columns, outputs, layer)
-        n_seen = len(pit_np)
-    else:
-        test = _with_counts(test[evenly(test.n_obs, _MAX_SPOTS)], layer, view.layout.params.get("layer"))
-        pit_np = held_out_scores(view.adata, test, np.isin(np.arange(view.adata.n_vars), columns), 0, view.key)[2]
-        n_seen = _count_seen(view, test)
-    if is_top.all() or not is_top.any():
-        return {f"{len(columns)} genes": pit_np}, len(pit_np), n_seen
-    pits = {f"{n_top} most abundant genes": pit_np[:, is_top], f"{(~is_top).sum()} other genes": pit_np[:, ~is_top]}
-    return pits, len(pit_np), n_seen
-
-
-def _with_counts(test: AnnData, layer: str | None, fitted_layer: str | None) -> AnnData:
-    """`test` with the named layer in the place where the fit looks for counts."""
-    if layer is None:
-        return test
-    layers = {name: test.layers[name] for name in test.layers if name not in (None, fitted_layer)}
-    return AnnData(get_matrix(test, layer), test.obs.copy(), test.var[[]], obsm=dict(test.obsm), layers=layers)
-
-
-def _count_seen(view: FitView, test: AnnData) -> int:
-    """Spots with the name, slide and position of a fitted one. Names alone repeat between Visium slides."""
-    spots = view.layout.spots
-    with isolated():
-        places = read_targets(view, test, size_factor="median").places
-    rows = np.flatnonzero(test.obs_names.isin(spots.names))
-    near = np.flatnonzero(pd.Index(spots.names).isin(test.obs_names[rows]))
-    fitted = {(spots.names[n], int(spots.library[n]), *spots.position[n].tolist()) for n in near}
-    return sum((test.obs_names[n], int(places.library_n[n]), *places.position_nd[n].tolist()) in fitted for n in rows)
-
-
-def _in_sample_pit(view: FitView, columns: np.ndarray, outputs: np.ndarray, layer: str | None) -> np.ndarray:
-    source = find_source(view, layer) or view.source(None)[0]  # which raises, with the remedy
-    rows = np.flatnonzero(view.layout.spots.informative[view.spots])
-    if len(rows) == 0:
-        raise ValueError("None of these spots has any counts.")
-    rows = rows[evenly(len(rows), _MAX_SPOTS)]
-    values_np = measured_values(source, columns, rows)
-    with isolated():
-        targets, predictive = fitted_targets(view.layout, view.spots[rows]), Predictive(view.fit, outputs)
-        score, y_np = score_counts if predictive.counts else score_gaussian, torch.tensor(values_np).nan_to_num()
-        blocks = [score(predictive, targets[part], y_np[part])[1] for part in predictive.blocks(len(rows), N_DRAWS)]
-    return np.where(np.isnan(values_np), np.nan, torch.cat(blocks).numpy())
 
 
 def _unit_square(ax: Axes | None, x_label: str, y_label: str) -> Axes:

@@ -8,15 +8,16 @@ from matplotlib.axes import Axes
 from matplotlib.collections import EllipseCollection
 
 from stgp._data.lookup import UnknownNameError, get_entry, positions, suggest
-from stgp._data.matrix import get_matrix, read_columns
+from stgp._data.matrix import evenly, get_matrix, read_columns
 from stgp._data.mogp.view import FitView
 from stgp._data.space import as_coordinates
 from stgp.pl._colours import SD_COLOURS, SIGNED_COLOURS, Scale, as_text, robust_range
 from stgp.pl._expression import expression_scale
 from stgp.pl._figure import one_panel
-from stgp.pl._fits import evenly, fitted_values, pick_fit, sd_label
+from stgp.pl._fits import pick_fit, sd_label
 from stgp.pl._points import draw_points
 from stgp.pl._tissue import Layer, Tissue, images_of, tissue_of, tissue_of_mogp
+from stgp.tl._mogp_plot_values import fitted_values
 
 _MAX_ELLIPSES = 10_000
 
@@ -161,7 +162,7 @@ def _colour(data: Any, view: FitView | None, sd_nd: np.ndarray | None, color: st
         raise TypeError(f"color must be one name, not a {type(color).__name__}. Call once for each, with ax=.")
     if color == "uncertainty":
         if view is not None:
-            values, label = np.asarray(view.stored["witness"]["spots"])[view.spots], sd_label(view)
+            values, label = view.uncertainty, sd_label(view)
         else:
             values, label = np.sqrt(np.square(np.asarray(sd_nd)).mean(1)), "sd of the latent position"
         return Layer("", values, Scale.continuous(values, label, SD_COLOURS))

@@ -10,8 +10,9 @@ from stgp._data.mogp.view import FitView
 from stgp._data.options import check_choice
 from stgp.pl._colours import SD_COLOURS, Scale, robust_range
 from stgp.pl._figure import returned
-from stgp.pl._fits import expression_label, find_source, fitted_values, measured_values, pick_fit, sd_label
+from stgp.pl._fits import expression_label, pick_fit, sd_label
 from stgp.pl._tissue import Layer, tissue_of_mogp
+from stgp.tl._mogp_plot_values import fitted_values
 
 _PANELS = ("observed", "fitted", "sd")
 MAX_GENES = 24
@@ -107,14 +108,14 @@ def expression_scale(view: FitView, fitted_n: np.ndarray, observed_n: np.ndarray
 
 
 def _observed(view: FitView, columns: np.ndarray, layer: str | None, required: bool) -> np.ndarray | None:
-    if (source := find_source(view, layer)) is None:
+    if (source := view.find_source(layer)) is None:
         problem = "Neither adata.X nor a layer still holds the values that were fitted"
         remedy = "Keep them in a layer before normalising."
         if required:
             raise ValueError(f"{problem}. {remedy}")
         warnings.warn(f"{problem}, so the observed panel is left out. {remedy}", UserWarning, stacklevel=3)
         return None
-    values_np, spots = measured_values(source, columns), view.layout.spots
+    values_np, spots = source.measured(columns), view.layout.spots
     if not view.layout.counts:
         return values_np
     depth_n = np.where(spots.informative, spots.size / view.layout.median_size, np.nan)

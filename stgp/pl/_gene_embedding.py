@@ -2,21 +2,20 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import torch
 from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.patches import Ellipse
 
-from stgp._core.runtime import isolated
 from stgp._data.lookup import get_entry
 from stgp._data.mogp.view import FitView
 from stgp._data.options import check_level
 from stgp.pl._colours import BLUE, Scale
 from stgp.pl._figure import one_panel
-from stgp.pl._fits import evenly, pick_fit
+from stgp.pl._fits import pick_fit
 from stgp.pl._labels import label_points
+from stgp.tl._mogp_plot_values import gene_axes
 
-_N_LABELS, _N_SPOTS, _N_GENES = 12, 300, 1000
+_N_LABELS = 12
 
 
 def gene_embedding(
@@ -55,9 +54,7 @@ def gene_embedding(
     view = FitView(adata, pick_fit(adata, key, ("mogp",))[0])
     columns, outputs = view.fitted(None)
     # The axes are those of all fitted genes, so that a subset of them stays where it was.
-    loc_pj, sd_pj = (part.numpy().astype(np.float64) for part in view.fit.posterior.gene_latents())
-    loc_pj = loc_pj - loc_pj.mean(0)
-    axes_j2, share_2 = _principal_axes(view, loc_pj, sd_pj)
+    loc_pj, sd_pj, axes_j2, share_2 = gene_axes(view)
     xy = loc_pj @ axes_j2
     if genes is None:
         stretched_j2 = axes_j2 / (np.ptp(xy[outputs], axis=0) + 1e-9)  # as the panel shows them
@@ -87,26 +84,6 @@ def gene_embedding(
     ax.margins(0.08)
     label_points(ax, xy[named_outputs], adata.var_names[named_columns])
     return ax
-
-
-def _principal_axes(view: FitView, centred_pj: np.ndarray, sd_pj: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The linear map of the latent that best gives the genes' fitted patterns, and its axes' shares of those.
-
-    The latent's own principal axes would be arbitrary: its prior gives every direction the same variance.
-    """
-    spots, genes = evenly(len(view.layout.spots.names), _N_SPOTS), evenly(len(centred_pj), _N_GENES)
-    with isolated():
-        f_np = view.fit.posterior.moments(view.layout.places(spots), torch.tensor(genes)).mean.double().numpy()
-    pattern_pn = (f_np - f_np.mean(0)).T / np.sqrt(len(spots))
-    pattern_pn, latent_pj = pattern_pn - pattern_pn.mean(0), centred_pj[genes]
-    map_jn = np.linalg.solve(
-        latent_pj.T @ latent_pj + np.diag(np.square(sd_pj[genes]).sum(0)), latent_pj.T @ pattern_pn
-    )
-    _, singular, directions = np.linalg.svd(latent_pj @ map_jn, full_matrices=False)
-    axes_jk = map_jn @ directions[:2].T
-    axes_jk *= np.where(((centred_pj @ axes_jk) ** 3).sum(0) < 0, -1, 1)
-    share_k = singular**2 / (np.square(pattern_pn).sum() or 1)
-    return np.pad(axes_jk, ((0, 0), (0, 1)))[:, :2], np.pad(share_k, (0, 1))[:2]
 
 
 def _ellipse(centre: np.ndarray, covariance: np.ndarray, level: float) -> Ellipse:

@@ -9,8 +9,8 @@ from matplotlib.collections import EllipseCollection
 from scipy.ndimage import distance_transform_edt
 from scipy.spatial import KDTree
 
+from stgp._data.matrix import evenly
 from stgp.pl._colours import Scale
-from stgp.pl._fits import evenly
 
 MAX_DISCS = 30_000
 _MAX_VECTOR_DISCS = 5_000

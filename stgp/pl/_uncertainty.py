@@ -1,31 +1,24 @@
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import torch
 from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from scipy.spatial import KDTree
 
-from stgp._core.runtime import isolated
-from stgp._data.dgp.design import Design, Table
-from stgp._data.dgp.record import Fit
-from stgp._data.lookup import as_names, get_entry
-from stgp._data.mogp.targets import fitted_targets, read_targets
+from stgp._data.lookup import as_names
 from stgp._data.mogp.view import FitView
 from stgp._data.space import get_coordinates
 from stgp.pl._colours import SD_COLOURS, Scale
 from stgp.pl._expression import genes_to_map
-from stgp.pl._fits import evenly, fitted_values, pick_fit, sd_label
+from stgp.pl._fits import pick_fit, sd_label
 from stgp.pl._tissue import Layer, Panel, Tissue, draw_line, images_of, tissue_of, tissue_of_mogp
-from stgp.tl._mogp_predictive import Predictive
+from stgp.tl._dgp_plot_values import dgp_design, dgp_sd_map, dgp_spot_sd
+from stgp.tl._mogp_plot_values import SdMap, fitted_values, mogp_sd_map
 
 _MARGIN = 0.08
-_N_PLACES, _N_GENES = 25_000, 100
-
-# Coordinates and their slide's name to the sd there, places by quantities.
-Field = Callable[[np.ndarray, str], np.ndarray]
+_N_PLACES = 25_000
 
 
 def uncertainty(
@@ -64,7 +57,7 @@ def uncertainty(
     key, stored = pick_fit(adata, key, ("mogp", "dgp"))
     if stored["model"] == "mogp":
         return _of_mogp(FitView(adata, key), genes, continuous, image, ax)
-    design = Design.from_uns(stored["design"])
+    design = dgp_design(adata, key)
     target, likelihood = design.target.name, design.target.likelihood
     if genes is not None and as_names(genes) != [target]:
         raise ValueError(f"uns[{key!r}] is a deep GP of {target!r} alone. Leave genes out, or pass another key=.")
@@ -76,78 +69,28 @@ def uncertainty(
     label = {"nb": "sd of the log mean", "bernoulli": "sd of the probability"}.get(likelihood, "sd of the fitted value")
     if continuous:
         title = f"{target}, typical covariates" if design.covariates else target
-        return _plot_field(tissue, _dgp_field(Fit.load(adata, key, torch.device("cpu"))), [title], label, ax)
-    mean_n, sd_n = (get_entry(adata.obs, f"{key}_{name}", "adata.obs").to_numpy(float) for name in ("mean", "model_sd"))
-    if likelihood == "nb":  # from the moments of a log-normal, which frees it of depth
-        sd_n = np.sqrt(np.log1p((sd_n / mean_n) ** 2))
+        return _plot_continuous(tissue, dgp_sd_map(adata, key), [title], label, ax)
+    sd_n = dgp_spot_sd(adata, key)
     return tissue.plot([Layer(target, sd_n, Scale.continuous(sd_n, label, SD_COLOURS))], ax)
 
 
 def _of_mogp(view: FitView, genes: Any, continuous: bool, image: bool, ax: Axes | None) -> Axes | np.ndarray:
     tissue, label = tissue_of_mogp(view, image), sd_label(view)
     if genes is None:
-        titles, outputs = ["mean over genes"], np.arange(len(view.fit.outputs.gene))
+        titles, outputs = ["mean over genes"], np.arange(len(view.outputs.gene))
     else:
         columns, outputs = genes_to_map(view, genes)
         titles = list(view.adata.var_names[columns])
     if continuous:
-        return _plot_field(tissue, _mogp_field(view, outputs, averaged=genes is None), titles, label, ax)
-    if genes is None:
-        sd_np = np.asarray(view.stored["witness"]["spots"])[view.spots, None]
-    else:
-        sd_np = fitted_values(view, outputs)[1]
+        return _plot_continuous(tissue, mogp_sd_map(view, outputs, averaged=genes is None), titles, label, ax)
+    sd_np = view.uncertainty[:, None] if genes is None else fitted_values(view, outputs)[1]
     scales = [Scale.continuous(sd_n, label, SD_COLOURS) for sd_n in sd_np.T]
     return tissue.plot([Layer(*parts) for parts in zip(titles, sd_np.T, scales, strict=True)], ax)
 
 
-def _mogp_field(view: FitView, outputs: np.ndarray, averaged: bool) -> Field:
-    outputs, weight_p = _typical_genes(view, outputs) if averaged else (outputs, None)
-
-    def field(coordinates: np.ndarray, library: str) -> np.ndarray:
-        with isolated():
-            targets = read_targets(view, coordinates, library if "library_key" in view.layout.params else None)
-            predictive = Predictive(view.fit, outputs)
-            variance_mp = torch.cat(
-                [predictive.moments(targets[rows]).variance for rows in predictive.blocks(len(targets))]
-            )
-        sd_mp = variance_mp.sqrt_().numpy()
-        return sd_mp if weight_p is None else sd_mp @ weight_p[:, None]
-
-    return field
-
-
-def _typical_genes(view: FitView, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """One gene from each quantile of sd, with weights that make their sum the mean over all genes."""
-    if len(outputs) <= _N_GENES:
-        return outputs, np.full(len(outputs), 1 / len(outputs))
-    with isolated():
-        spots = fitted_targets(view.layout, evenly(len(view.layout.spots.names), 100))
-        sd_p = Predictive(view.fit, outputs).moments(spots).variance.sqrt().mean(0).numpy()
-    strata = np.array_split(np.argsort(sd_p), _N_GENES)
-    middle = np.array([stratum[len(stratum) // 2] for stratum in strata])
-    return outputs[middle], np.array([sd_p[stratum].sum() for stratum in strata]) / sd_p[middle] / len(outputs)
-
-
-def _dgp_field(fit: Fit) -> Field:
-    """Covariates are unknown between the spots, so they are held at those of the most typical fitted row."""
-    design, frame = fit.design, fit.design.frame
-    assert frame is not None
-    n_axes, n_place = frame.centre_ld.shape[1], next(iter(design.slices().values())).stop
-    covariates_bc = fit.background_nd[:, n_place:]
-    typical_d = fit.background_nd[np.square(covariates_bc - covariates_bc.mean(0)).sum(1).argmin()]
-
-    def field(coordinates: np.ndarray, library: str) -> np.ndarray:
-        n, slide = len(coordinates), list(design.libraries).index(library)
-        x_nd = np.tile(typical_d, (n, 1))
-        x_nd[:, :n_axes] = frame.apply(coordinates, np.full(n, slide))
-        x_nd[:, n_axes:n_place] = typical_d[n_axes:n_place].sum() * (np.arange(n_place - n_axes) == slide)
-        prediction = fit.predict(Table(x_nd, np.full(n, np.nan), np.zeros(n, dtype=np.float32), np.ones(n)))
-        return (prediction.latent_sd if design.target.likelihood == "nb" else prediction.model_sd)[:, None]
-
-    return field
-
-
-def _plot_field(tissue: Tissue, field: Field, titles: list[str], label: str, ax: Axes | None) -> Axes | np.ndarray:
+def _plot_continuous(
+    tissue: Tissue, sd_map: SdMap, titles: list[str], label: str, ax: Axes | None
+) -> Axes | np.ndarray:
     span, grids, maps = tissue.span(_MARGIN), {}, {}
     n_places = 500 if tissue.is_line else max(_N_PLACES // len(tissue.panels), _N_PLACES // 4)
     shape = np.maximum(2, np.rint(span * (n_places / span.prod()) ** (1 / len(span)))).astype(int)
@@ -158,7 +101,7 @@ def _plot_field(tissue: Tissue, field: Field, titles: list[str], label: str, ax:
         ]
         places = np.tile(np.median(panel.coordinates, axis=0), (shape.prod(), 1))
         places[:, panel.shown] = np.column_stack([axis.ravel() for axis in np.meshgrid(*ticks)])
-        grids[panel.name], maps[panel.name] = (corner, ticks), field(places, panel.library)
+        grids[panel.name], maps[panel.name] = (corner, ticks), sd_map(places, panel.library)
     scales = [Scale.continuous(sd_m, label, SD_COLOURS) for sd_m in np.vstack(list(maps.values())).T]
 
     def draw(cell: Axes, panel: Panel, k: int) -> ScalarMappable:

@@ -1,19 +1,18 @@
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 from anndata import AnnData
 
-from stgp._core.models.split.add_genes import add_split_genes
-from stgp._core.runtime import isolated, pick_device
+from stgp._core.runtime import pick_device
 from stgp._data.mogp.genes import GeneChoice, chosen_genes
 from stgp._data.mogp.inputs import observe, usable_genes
-from stgp._data.mogp.record import Fit
 from stgp._data.mogp.view import FitView
 from stgp._data.options import Seed, as_seed
 from stgp._data.store import annotate
-from stgp.tl._mogp_results import gene_results, settle_levels
+from stgp._fitted.mogp.model import FittedMOGP
+from stgp._fitted.mogp.training import with_more_genes
+from stgp.tl._mogp_results import gene_results
 
 
 def add_genes(
@@ -57,16 +56,11 @@ def add_genes(
     new = asked[usable_genes(source, totals, layout.params.get("gene_prior"))[asked] & (view.output_of_gene[asked] < 0)]
     if len(new) == 0:
         return
-    outputs, data = observe(source, totals, layout, new, rows=np.argsort(view.spots), known=view.fit.outputs)
-    features = torch.from_numpy(outputs.features) if "gene_prior" in layout.params else None
-    with isolated(seed, on):
-        add: Any = add_split_genes
-        if layout.params["embedding"] == "joint":
-            from stgp._core.models.joint.fit import add_joint_genes
-
-            add = add_joint_genes
-        posterior = add(view.fit.posterior, data, gene_features=features, device=on, progress=progress)
-        every = view.fit.outputs.extended(replace(outputs, gene=view.genes[new]))
-        fit = settle_levels(Fit(layout, every, posterior.requires_grad_(False)), data, totals.gene_p[new])
-        written, gene_witness = gene_results(fit, key, view.genes)
-    annotate(adata, key, written, fit.to_uns() | {"witness": {**view.stored["witness"], "genes": gene_witness}})
+    outputs, data = observe(source, totals, layout, new, rows=np.argsort(view.spots), known=view.outputs)
+    added = replace(outputs, gene=view.genes[new])
+    fit = with_more_genes(
+        FittedMOGP.load(view), added, data, totals.gene_p[new], seed=seed, device=on, progress=progress
+    )
+    results, gene_fingerprint = gene_results(fit, key, view.genes)
+    fingerprints = {**view.stored["fingerprints"], "genes": gene_fingerprint}
+    annotate(adata, key, results, fit.to_uns() | {"fingerprints": fingerprints})

@@ -1,17 +1,14 @@
 import numpy as np
 import scipy.sparse as sp
-import torch
 from anndata import AnnData
 
-from stgp._core.likelihoods.own_count import expected_given_count
-from stgp._core.runtime import isolated
 from stgp._data.matrix import get_matrix
+from stgp._data.memory import check_memory
 from stgp._data.mogp.genes import GeneChoice
 from stgp._data.mogp.targets import SizeChoice, read_targets
 from stgp._data.mogp.view import FitView
-from stgp._data.options import check_memory
 from stgp._data.store import annotate
-from stgp.tl._mogp_predictive import Predictive
+from stgp._fitted.mogp.model import FittedMOGP
 
 
 def denoise(
@@ -56,31 +53,19 @@ def denoise(
     remedy = "Denoise at most a tenth of the genes with genes=, subset adata first, or use predict_mogp."
     check_memory((adata.n_obs, len(columns) if sparse else adata.n_vars), remedy, itemsize=16 if sparse else 4)
     source = view.source(layer)[0]
-    patterns_up = source.mask.patterns_up[:, columns]
     denoised_p = np.isin(np.arange(adata.n_vars), columns)
     dense, parts = np.empty((0 if sparse else adata.n_obs, adata.n_vars), dtype=np.float32), []
-    with isolated():
-        own, asked = read_targets(view, None), read_targets(view, None, size_factor=size_factor)
-        predictive = Predictive(view.fit, outputs[first])
-        for span, block in source.blocks():
-            counts = block[:, columns]
-            for part in predictive.blocks(block.shape[0]):
-                rows = slice(span.start + part.start, span.start + part.stop)
-                eta = predictive.moments(own[rows])
-                values = predictive.expected(eta.log_mean_exp)
-                if predictive.counts:
-                    y_np = torch.from_numpy(counts[part].toarray())
-                    observed_np = torch.from_numpy(patterns_up[source.mask.pattern_n[rows]])
-                    given = values / predictive.kept_p, eta.variance.sqrt(), y_np
-                    values = expected_given_count(predictive.likelihood, predictive.genes, *given).where(
-                        observed_np, values
-                    )
-                    values *= (asked.offset_n[rows] - own.offset_n[rows]).exp()[:, None]
-                if sparse:
-                    parts.append(_with_columns(block[part], columns, denoised_p, values.numpy()))
-                else:
-                    block[part].toarray(out=dense[rows])
-                    dense[rows, columns] = values.numpy()
+    own, asked = read_targets(view, None), read_targets(view, None, size_factor=size_factor)
+    fit, rescale_n = FittedMOGP.load(view), (asked.offset_n - own.offset_n).exp().numpy()
+    for span, block in source.blocks():
+        for part, values in fit.denoise(own[span], outputs[first], block[:, columns], source.mask.part(columns, span)):
+            rows = slice(span.start + part.start, span.start + part.stop)
+            values = values * rescale_n[rows, None]
+            if sparse:
+                parts.append(_with_columns(block[part], columns, denoised_p, values))
+            else:
+                block[part].toarray(out=dense[rows])
+                dense[rows, columns] = values
     result = sp.csr_matrix(sp.vstack(parts)) if sparse else dense
     annotate(adata, key, {"layers": {f"{key}_denoised": result}, "var": {f"{key}_denoised": denoised_p}})
 

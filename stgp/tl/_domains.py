@@ -4,10 +4,11 @@ from anndata import AnnData
 
 from stgp._core.analysis.domains import find_domains
 from stgp._core.analysis.modules import by_falling_size
-from stgp._data.mogp.derived import embedding
 from stgp._data.mogp.view import FitView
 from stgp._data.options import Seed, as_seed, check_count
-from stgp._data.store import annotate, check_name
+from stgp._data.store import annotate, check_name, check_not_the_users
+
+MAX_DOMAINS = 200
 
 
 def domains(
@@ -23,9 +24,9 @@ def domains(
     adata
         Fitted by :func:`fit_mogp`. Slides of one fit share their domains.
     n_domains
-        By default the number from 2 to 20 beyond which a further domain explains little.
+        At most 200. By default the number from 2 to 20 beyond which a further domain explains little.
     key_added
-        Replaces `mogp_domain` in every key below.
+        Replaces `mogp_domain` in every key below. The name of a column of your own is refused.
     rng
         The seed.
     key
@@ -44,12 +45,14 @@ def domains(
     view, seed = FitView(adata, key), as_seed(rng)
     name = f"{key}_domain" if key_added is None else key_added
     check_name(name)
-    check_count("n_domains", n_domains, optional=True)
+    if name != f"{key}_domain":
+        check_not_the_users(adata, name, {"obs": [name, f"{name}_confidence"]})
+    check_count("n_domains", n_domains, maximum=MAX_DOMAINS, optional=True)
     if n_domains is not None and n_domains > adata.n_obs:
         raise ValueError(f"n_domains={n_domains} is more than the {adata.n_obs} spots. Ask for fewer.")
     # In the fit's order, so that today's does not matter.
     rows, table = np.argsort(view.spots, kind="stable"), view.layout.spots
-    tissue_nj, spots = embedding(view, f"X_{key}_spatial")[rows], view.spots[rows]
+    tissue_nj, spots = view.embedding(f"X_{key}_spatial")[rows], view.spots[rows]
     domain_n, confidence_n = find_domains(tissue_nj, table.position[spots], table.library[spots], n_domains, seed)
     domain_n, back = by_falling_size(domain_n), np.argsort(rows)
     labels = pd.Categorical.from_codes(domain_n[back], [str(k) for k in range(domain_n.max() + 1)])

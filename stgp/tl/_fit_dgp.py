@@ -8,7 +8,8 @@ from stgp._data.dgp.design import Design
 from stgp._data.dgp.record import Fit, result_columns
 from stgp._data.lookup import as_names
 from stgp._data.matrix import check_anndata
-from stgp._data.options import Seed, as_seed, check_choice, check_count, check_memory
+from stgp._data.memory import check_memory
+from stgp._data.options import Seed, as_seed, check_choice, check_count
 from stgp._data.space import get_coordinates, warn_if_several_slides
 from stgp._data.store import check_target
 
@@ -99,7 +100,7 @@ def fit_dgp(
     >>> stgp.tl.dgp_effects(adata)
     """
     check_anndata(adata)
-    check_target(adata, key_added, copy=copy)
+    check_target(adata, key_added, "dgp", {"obs": result_columns(key_added)[:3]}, copy=copy)
     check_choice("likelihood", likelihood, ("auto", *LIKELIHOODS))
     check_choice("inference", inference, INFERENCES)
     check_count("n_layers", n_layers)

@@ -83,7 +83,7 @@ def fit_gplvm(
         `["history"]["loss"]` the loss of each epoch.
     """
     container, names = kind_of(data), pick_views(data, views)
-    check_target(data, key_added, copy=copy)
+    check_target(data, key_added, "gplvm", {"obsm": [f"X_{key_added}", f"{key_added}_sd"]}, copy=copy)
     if copy and container == "MuData" and data.isbacked:
         raise ValueError("A backed MuData cannot be copied. Read it with backed=False, or pass copy=False.")
     check_count("n_latent", n_latent)

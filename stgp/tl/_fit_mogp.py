@@ -7,21 +7,17 @@ from anndata import AnnData
 
 from stgp._core.gp.kernels import KERNELS
 from stgp._core.likelihoods.genewise import LIKELIHOODS
-from stgp._core.models.split.fit import fit_split
-from stgp._core.runtime import isolated, pick_device
+from stgp._core.runtime import pick_device
 from stgp._data.lookup import as_names
 from stgp._data.matrix import check_anndata
 from stgp._data.mogp.genes import GeneChoice
 from stgp._data.mogp.inputs import read_inputs
-from stgp._data.mogp.record import Fit
-from stgp._data.mogp.targets import fitted_targets
-from stgp._data.options import Seed, as_seed, check_choice, check_count
+from stgp._data.options import MAX_INDUCING, MAX_LATENT, Seed, as_seed, check_choice, check_count
 from stgp._data.store import check_target, save_fit
-from stgp.tl._mogp_predictive import Predictive
-from stgp.tl._mogp_results import gene_results, settle_levels
+from stgp._fitted.mogp.training import train_mogp
+from stgp.tl._mogp_results import gene_results
 
-_JOINT_ENTRIES = 2**19
-_MODEL_SETTINGS = ("n_latent", "n_inducing", "kernel", "n_blocks", "lipschitz", "tighter_bound")
+_MAX_BLOCKS = 100
 
 
 def fit_mogp(
@@ -71,6 +67,7 @@ def fit_mogp(
     size_factor
         `"auto"`: each spot's total over all genes (none for the Gaussian likelihood). Where entries are
         unobserved, the observed total over the observed genes' share. Or an `obs` column, or `None`.
+        A matrix of one or two genes has no meaningful totals, and gets none, with a warning.
     observed
         A boolean layer. Entries that are `False` take no part, whatever they hold.
     likelihood
@@ -80,13 +77,13 @@ def fit_mogp(
     embedding
         `"split"` is fast and sharp. `"joint"` is the paper's form, whose network mixes position and gene latent.
     n_latent
-        The dimension of the gene latent h. The split form's default is 30.
+        The dimension of the gene latent h, at most 512. The split form's default is 30.
     n_inducing
-        The number of inducing points. Joint form only: the split form has one at every spot.
+        The number of inducing points, at most 10,000. Joint form only: the split form has one at every spot.
     kernel
         By default Matérn ½ for the split form and RBF for the joint form.
     n_blocks
-        The residual blocks in each network; 0 for none.
+        The residual blocks in each network, from 0 to 100.
     lipschitz
         The bound on each block's spectral norm: a positive number, `"auto"`, or `None` for no bound.
     tighter_bound
@@ -124,9 +121,8 @@ def fit_mogp(
         The whole fit, with `params`, `history`, and for the split form `length_scales` in the coordinates' unit.
     """
     check_anndata(adata)
-    check_target(adata, key_added, copy=copy)
-    settings: dict[str, Any] = {"n_latent": n_latent, "kernel": kernel, "n_blocks": n_blocks, "lipschitz": lipschitz}
-    joint_settings: dict[str, Any] = {"n_inducing": n_inducing, "tighter_bound": tighter_bound}
+    uncertainty, state, tissue = f"{key_added}_uncertainty", f"X_{key_added}", f"X_{key_added}_spatial"
+    check_target(adata, key_added, "mogp", {"obs": [uncertainty], "obsm": [state, tissue]}, copy=copy)
     seed, on = as_seed(rng), pick_device(device)
     params: dict[str, Any] = {
         "layer": layer,
@@ -138,35 +134,27 @@ def fit_mogp(
         "likelihood": likelihood,
         "library_offsets": bool(library_offsets),
         "embedding": embedding,
+        "n_latent": n_latent,
+        "n_inducing": n_inducing,
+        "kernel": kernel,
+        "n_blocks": n_blocks,
+        "lipschitz": lipschitz,
+        "tighter_bound": tighter_bound,
         "gene_prior": gene_prior,
         "max_epochs": max_epochs,
         "device": str(on),
         "rng": seed,
     }
-    check_options(params | settings | joint_settings)
-    layout, outputs, data = read_inputs(adata, params, genes)
-    settings["gene_features"] = None if gene_prior is None else torch.from_numpy(outputs.features)
-
-    with isolated(seed, on):
-        train: Any = fit_split
-        if embedding == "joint":
-            from stgp._core.models.joint.fit import fit_joint
-
-            train, settings = fit_joint, settings | joint_settings
-        posterior, history = train(data, likelihood, **settings, max_epochs=max_epochs, device=on, progress=progress)
-        posterior.requires_grad_(False)
-        params.update({name: posterior.config[name] for name in _MODEL_SETTINGS if name in posterior.config})
-        fit = settle_levels(Fit(layout, outputs, posterior), data, layout.genes.total[outputs.gene])
-        del data
-        spots = _spot_results(fit, key_added)
-        record = fit.to_uns()
-        if embedding == "split":
-            record["length_scales"] = posterior.length_scales().numpy() * layout.frame.unit
-            record["nuggets"] = posterior.model.space.nugget().numpy()
-        genes_written, gene_witness = gene_results(fit, key_added, np.arange(adata.n_vars))
-    record["history"] = {"loss": np.array(history.loss), "converged": history.converged}
-    record["witness"] = {"spots": spots["obs"][f"{key_added}_uncertainty"].copy(), "genes": gene_witness}
-    return save_fit(adata, key_added, "mogp", record, spots | genes_written, copy=copy)
+    check_options(params)
+    fit, history = train_mogp(*read_inputs(adata, params, genes), on, progress)
+    spots = fit.spot_results()
+    results, gene_fingerprint = gene_results(fit, key_added, np.arange(adata.n_vars))
+    results |= {"obs": {uncertainty: spots.uncertainty_n}, "obsm": {state: spots.state_nj, tissue: spots.tissue_nj}}
+    record = fit.to_uns() | {
+        "history": {"loss": np.array(history.loss), "converged": history.converged},
+        "fingerprints": {"spots": spots.uncertainty_n.copy(), "genes": gene_fingerprint},
+    }
+    return save_fit(adata, key_added, "mogp", record, results, copy=copy)
 
 
 def check_options(options: dict[str, Any]) -> None:
@@ -174,9 +162,10 @@ def check_options(options: dict[str, Any]) -> None:
     check_choice("embedding", options["embedding"], ("split", "joint"))
     if options["kernel"] is not None:
         check_choice("kernel", options["kernel"], KERNELS)
-    for name in ("n_latent", "n_inducing", "max_epochs"):
-        check_count(name, options[name], optional=True)
-    check_count("n_blocks", options["n_blocks"], 0)
+    check_count("n_latent", options["n_latent"], maximum=MAX_LATENT, optional=True)
+    check_count("n_inducing", options["n_inducing"], maximum=MAX_INDUCING, optional=True)
+    check_count("max_epochs", options["max_epochs"], optional=True)
+    check_count("n_blocks", options["n_blocks"], 0, maximum=_MAX_BLOCKS)
     bound = options["lipschitz"]
     if bound not in (None, "auto") and (isinstance(bound, bool) or not isinstance(bound, Real) or not float(bound) > 0):
         raise ValueError(f"lipschitz must be 'auto', a positive number, or None for no bound, not {bound!r}.")
@@ -195,19 +184,3 @@ def check_options(options: dict[str, Any]) -> None:
         raise ValueError(
             "The Gaussian likelihood has no size factors. Leave size_factor out, or pass it in covariates."
         )
-
-
-def _spot_results(fit: Fit, key: str) -> dict[str, dict[str, np.ndarray]]:
-    targets = fitted_targets(fit.layout, np.arange(len(fit.layout.spots.names)))
-    outputs = np.arange(len(fit.outputs.gene))
-    if fit.layout.params["embedding"] == "joint":  # an entry costs M² there, and a sample of genes gives the mean
-        outputs = outputs[:: max(1, len(outputs) // max(32, _JOINT_ENTRIES // len(targets)))]
-    predictive = Predictive(fit, outputs)
-    uncertainty_n = torch.cat([predictive.mean_sd(targets[rows]) for rows in predictive.blocks(len(targets))])
-    state, tissue = fit.posterior.spot_embeddings(targets.places)
-    if not all(part.isfinite().all() for part in (uncertainty_n, state, tissue)):
-        raise FloatingPointError("The fit's results are not finite. Look for extreme values, or try another `rng`.")
-    return {
-        "obs": {f"{key}_uncertainty": uncertainty_n.numpy()},
-        "obsm": {f"X_{key}": state.numpy(), f"X_{key}_spatial": tissue.numpy()},
-    }

@@ -1,15 +1,14 @@
 import numpy as np
 import pandas as pd
-import torch
 from anndata import AnnData
 
 from stgp._core.analysis.modules import find_modules, whitened
-from stgp._core.runtime import isolated
-from stgp._data.mogp.derived import embedding
 from stgp._data.mogp.view import FitView
 from stgp._data.options import Seed, as_seed, check_count
-from stgp._data.store import annotate, check_name
+from stgp._data.store import annotate, check_name, check_not_the_users
+from stgp._fitted.mogp.model import FittedMOGP
 
+_MAX_MODULES = 1000
 _N_ANCHORS, _GENES_AT_ONCE = 512, 4096
 
 
@@ -26,9 +25,9 @@ def gene_modules(
     adata
         Fitted by :func:`fit_mogp`.
     n_modules
-        By default the smallest number from 2 to 15 whose silhouette width is close to the best.
+        At most 1,000. By default the smallest number from 2 to 15 whose silhouette width is close to the best.
     key_added
-        Replaces `mogp_module` in every key below.
+        Replaces `mogp_module` in every key below. The name of a column of your own is refused.
     rng
         The seed.
     key
@@ -49,20 +48,22 @@ def gene_modules(
     view, seed = FitView(adata, key), as_seed(rng)
     name = f"{key}_module" if key_added is None else key_added
     check_name(name)
-    check_count("n_modules", n_modules, optional=True)
+    if name != f"{key}_module":
+        check_not_the_users(adata, name, {"var": [name, f"{name}_loading"], "obsm": [f"{name}_scores"]})
+    check_count("n_modules", n_modules, maximum=_MAX_MODULES, optional=True)
     columns, outputs = view.fitted(None)
     if n_modules is not None and n_modules > len(columns):
         raise ValueError(f"n_modules={n_modules} is more than the {len(columns)} fitted genes. Ask for fewer.")
     # In the fit's order, so that today's does not matter.
     columns, outputs, rows = columns[np.argsort(outputs)], np.sort(outputs), np.argsort(view.spots, kind="stable")
-    state_nj = whitened(embedding(view, f"X_{key}")[rows])
+    state_nj = whitened(view.embedding(f"X_{key}")[rows])
     profile_pj, weight_p = _profiles(view, state_nj, view.spots[rows], outputs)
     modules = find_modules(profile_pj, weight_p, n_modules, seed)
 
     labels = [str(k) for k in range(len(modules.centre_kj))]
     code_g, loading_g = np.full(adata.n_vars, -1), np.full(adata.n_vars, np.nan, dtype=np.float32)
     code_g[columns] = modules.module_p
-    loading_g[columns] = (profile_pj * modules.centre_kj[modules.module_p]).sum(1) * view.fit.outputs.scale[outputs]
+    loading_g[columns] = (profile_pj * modules.centre_kj[modules.module_p]).sum(1) * view.outputs.scale[outputs]
     scores_nk = np.empty((adata.n_obs, len(labels)), dtype=np.float32)
     scores_nk[rows] = state_nj @ modules.centre_kj.T
     var = {name: pd.Categorical.from_codes(code_g, labels), f"{name}_loading": loading_g}
@@ -79,14 +80,13 @@ def _profiles(
     anchors = np.random.default_rng(0).permutation(len(spots_n))[:_N_ANCHORS]
     anchors = np.union1d(anchors, [state_nj.argmax(0), state_nj.argmin(0)])  # rare states too
     solver_js = np.linalg.pinv(np.column_stack([state_nj[anchors], np.ones(len(anchors))]))[:-1]
-    profiles, doubts = [], []
-    with isolated(), torch.no_grad():
-        for genes in torch.from_numpy(outputs).split(_GENES_AT_ONCE):
-            moments = view.fit.posterior.moments(view.layout.places(spots_n[anchors]), genes)
-            profiles.append((solver_js @ moments.mean.numpy()).T)
-            doubts.append(moments.variance.mean(0).numpy())
+    fit, profiles, variances = FittedMOGP.load(view), [], []
+    for first in range(0, len(outputs), _GENES_AT_ONCE):
+        mean_sp, variance_sp = fit.patterns(spots_n[anchors], outputs[first : first + _GENES_AT_ONCE])
+        profiles.append((solver_js @ mean_sp).T)
+        variances.append(variance_sp.mean(0))
     profile_pj = np.vstack(profiles)
     signal_p = np.square(profile_pj).sum(1)
-    sure_p = signal_p / (signal_p + np.concatenate(doubts) + 1e-12)
-    strong_p = signal_p / (signal_p + np.median(signal_p) + 1e-12)
-    return profile_pj, np.maximum(sure_p**2 * strong_p, 1e-6)
+    reliability_p = signal_p / (signal_p + np.concatenate(variances) + 1e-12)
+    strength_p = signal_p / (signal_p + np.median(signal_p) + 1e-12)
+    return profile_pj, np.maximum(reliability_p**2 * strength_p, 1e-6)

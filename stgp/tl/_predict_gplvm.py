@@ -11,7 +11,7 @@ from stgp._core.runtime import isolated, pick_device
 from stgp._data.gplvm.record import load_gplvm
 from stgp._data.gplvm.views import available_views, kind_of, read_view
 from stgp._data.lookup import UnknownNameError, suggest
-from stgp._data.options import check_memory
+from stgp._data.memory import check_memory
 
 
 def predict_gplvm(

@@ -1,18 +1,16 @@
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from anndata import AnnData
 
-from stgp._core.runtime import isolated
+from stgp._data.memory import check_memory
 from stgp._data.mogp.genes import GeneChoice
 from stgp._data.mogp.targets import SizeChoice, Targets, read_targets
 from stgp._data.mogp.view import FitView
-from stgp._data.options import check_level, check_memory
+from stgp._data.options import check_level
 from stgp._data.space import as_coordinates
-from stgp.tl._mogp_predictive import Predictive
+from stgp._fitted.mogp.model import FittedMOGP
 
 
 def predict_mogp(
@@ -55,22 +53,16 @@ def predict_mogp(
     check_level(level)
     view = FitView(adata, key)
     columns, outputs = view.fitted(genes)
-    with isolated():
-        targets = read_targets(view, at, library, size_factor)
-        shape = (len(targets), len(outputs))
-        check_memory((4, *shape), "Ask for fewer genes with genes=, or for fewer places.")
-        expected, sd, lower, upper = (torch.empty(shape) for _ in range(4))
-        predictive, z = Predictive(view.fit, outputs), NormalDist().inv_cdf(0.5 + level / 2)
-        for rows in predictive.blocks(len(targets)):
-            eta = predictive.moments(targets[rows])
-            expected[rows], sd[rows] = predictive.expected(eta.log_mean_exp), eta.variance.sqrt()
-            lower[rows], upper[rows] = (predictive.expected(eta.mean + side * sd[rows]) for side in (-z, z))
+    targets = read_targets(view, at, library, size_factor)
+    check_memory((4, len(targets), len(outputs)), "Ask for fewer genes with genes=, or for fewer places.")
+    fit = FittedMOGP.load(view)
+    estimate = fit.predict(targets, outputs, level)
     var = pd.DataFrame(index=adata.var_names[columns])
-    if not predictive.counts:
-        var["noise_sd"] = predictive.noise_sd_p.numpy()
+    if not view.layout.counts:
+        var["noise_sd"] = fit.noise_sds()[outputs]
     obs, obsm = _describe_places(view, at, targets)
-    layers = {"sd": sd.numpy(), "lower": lower.numpy(), "upper": upper.numpy()}
-    return AnnData(expected.numpy(), obs=obs, var=var, obsm=obsm, layers=layers)
+    layers = {"sd": estimate.sd, "lower": estimate.lower, "upper": estimate.upper}
+    return AnnData(estimate.expected, obs=obs, var=var, obsm=obsm, layers=layers)
 
 
 def _describe_places(view: FitView, at: Any, targets: Targets) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:

@@ -3,12 +3,14 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
-from stgp._core.runtime import isolated
+from stgp._data.memory import check_memory
 from stgp._data.mogp.genes import GeneChoice
 from stgp._data.mogp.targets import read_targets
 from stgp._data.mogp.view import FitView
-from stgp._data.options import Seed, as_seed, check_count, check_memory
-from stgp.tl._mogp_predictive import Predictive
+from stgp._data.options import Seed, as_seed, check_count
+from stgp._fitted.mogp.model import FittedMOGP
+
+_MAX_SAMPLES = 100_000
 
 
 def sample_mogp(
@@ -31,7 +33,7 @@ def sample_mogp(
     adata, at, genes, library, key
         As in :func:`predict_mogp`.
     n_samples
-        The number of draws.
+        The number of draws, at most 100,000.
     rng
         The seed.
 
@@ -42,12 +44,9 @@ def sample_mogp(
     check_count("n_samples", n_samples)
     view = FitView(adata, key)
     outputs = view.fitted(genes)[1]
-    with isolated(as_seed(rng)):
-        targets, predictive = read_targets(view, at, library), Predictive(view.fit, outputs)
-        shape = (n_samples, len(targets), len(outputs))
-        check_memory((2, *shape), "Ask for fewer samples, fewer genes with genes=, or fewer places.")
-        # All places at once, so that a sample has one draw of the genes' parameters.
-        samples_snp = predictive.draw_eta(targets, n_samples)
-        for rows in predictive.blocks(len(targets), n_samples):
-            samples_snp[:, rows] = predictive.observe(samples_snp[:, rows])
-    return samples_snp.numpy()
+    targets = read_targets(view, at, library)
+    remedy = "Ask for fewer samples, fewer genes with genes=, or fewer places."
+    # Beside the result, a few copies of one sample are in the works.
+    check_memory((n_samples + 4, len(targets), len(outputs)), remedy, what="The samples")
+    check_count("n_samples", n_samples, maximum=_MAX_SAMPLES)
+    return FittedMOGP.load(view).sample(targets, outputs, n_samples, as_seed(rng))

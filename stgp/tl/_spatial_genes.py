@@ -6,8 +6,8 @@ from stgp._core.analysis.autocorrelation import N_SCALES, Null, Pairs, PairTest,
 from stgp._core.analysis.tiles import tile
 from stgp._data.mogp.genes import GeneChoice, chosen_genes
 from stgp._data.mogp.inputs import usable_genes
-from stgp._data.mogp.scan import Source
 from stgp._data.mogp.view import FitView
+from stgp._data.source import Source
 from stgp._data.store import annotate
 
 _MIN_SPOTS = 8

@@ -4,7 +4,7 @@ from joint_cases import places, random_model
 
 from stgp._core.models.joint import posterior as joint_posterior
 from stgp._core.models.joint.model import JointModel
-from stgp._core.models.posterior import Places
+from stgp._core.places import Places
 from stgp._core.runtime import isolated
 from stgp._core.state import load_arrays, to_arrays
 

@@ -51,10 +51,10 @@ def test_scores_match_the_generating_distribution(tissue):
     np.testing.assert_allclose(some["log_likelihood"], scores["log_likelihood"][some.index], atol=0.05)
 
 
-@pytest.mark.parametrize("copied", [-5.0, 0.3, 5.0])
+@pytest.mark.parametrize("copied", [0.002, 0.6, 0.98])
 def test_samples_have_the_predicted_mean(tissue, copied):
     fitted, places = tissue[0].copy(), tissue[2][::15]
-    fitted.uns["mogp"]["state"]["mixture.settings"][4:6] = 5.0, copied
+    fitted.uns["mogp"]["posterior"]["new_places"] |= {"anywhere_weight": 0.22, "copy_probability": copied}
     for at in (places, None):
         part, genes = fitted[:5], list(fitted.var_names[:10])
         samples = sample_mogp(part, at, genes=genes, n_samples=6000)

@@ -105,7 +105,7 @@ def test_an_unknown_spot_is_refused(fitted):
 
 def test_a_newer_format_is_refused(fitted):
     fitted.uns["mogp"]["format_version"] = 99
-    with pytest.raises(ValueError, match=r"version 99.*version 1\b"):
+    with pytest.raises(ValueError, match=r"version 99.*version 2\b"):
         stgp.tl.predict_mogp(fitted)
 
 

@@ -7,7 +7,7 @@ from stgp._core.gp.kernels import KERNELS, correlation, squared_distance
 from stgp._core.gp.network import LipschitzNetwork
 
 _WARP_WIDTH = 8
-_MIN_NUGGET = 1e-3
+MIN_NUGGET = 1e-3
 _PLAIN_BLOCK = 2**22
 
 
@@ -34,7 +34,7 @@ class SpatialKernels(nn.Module):
         return self.network(padded_nw) * self.log_relevance_w.exp()
 
     def nugget(self) -> torch.Tensor:
-        return _MIN_NUGGET + (1 - _MIN_NUGGET) * self.nugget_logit_g.sigmoid()
+        return MIN_NUGGET + (1 - MIN_NUGGET) * self.nugget_logit_g.sigmoid()
 
     def krige_plain(
         self, place_mw: torch.Tensor, neighbour_mkw: torch.Tensor, present_mk: torch.Tensor

@@ -32,6 +32,10 @@ class GeneLikelihood(nn.Module):
         self.gate_logit_p = nn.Parameter(torch.full((n_genes,), -6.5))
         self.log_noise_p = nn.Parameter(torch.full((n_genes,), -1.0))
 
+    def per_gene(self) -> list[torch.Tensor]:
+        """The tensors that have a row for each gene."""
+        return [self.intercept_p, self.effects_pc, self.log_r_p, self.gate_logit_p, self.log_noise_p]
+
     def log_r(self, genes: Genes = ALL) -> torch.Tensor:
         return self.log_r_p[genes].clamp(*LOG_R_RANGE)
 

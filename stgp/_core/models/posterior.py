@@ -1,26 +1,11 @@
 """What the tools ask of a fitted T-LVMOGP, whichever its form."""
 
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
 
 from stgp._core.likelihoods.genewise import GeneLikelihood
-
-
-@dataclass(frozen=True)
-class Places:
-    """Positions in the fit's frame. `spot_n` gives their rows at the fit when they are fitted spots."""
-
-    position_nd: torch.Tensor
-    library_n: torch.Tensor
-    spot_n: torch.Tensor | None = None
-
-    def __len__(self) -> int:
-        return len(self.position_nd)
-
-    def __getitem__(self, rows: slice) -> "Places":
-        return Places(self.position_nd[rows], self.library_n[rows], None if self.spot_n is None else self.spot_n[rows])
+from stgp._core.places import Places
 
 
 class Moments(NamedTuple):

@@ -11,7 +11,7 @@ from anndata import AnnData
 from stgp._data.covariates import Encoder
 from stgp._data.lookup import UnknownNameError, get_entry, positions, suggest
 from stgp._data.matrix import non_count
-from stgp._data.options import check_memory
+from stgp._data.memory import check_memory
 
 _PLACES = {"obs": "adata.obs", "gene": "adata.var_names", "obsm": "adata.obsm"}
 _NONE = np.array([], dtype=object)

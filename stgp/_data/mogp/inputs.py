@@ -1,5 +1,6 @@
 """From an AnnData and `fit_mogp`'s arguments to checked observations."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -8,20 +9,20 @@ import torch
 from anndata import AnnData
 
 from stgp._core.observations import Observations
-from stgp._data.covariates import Encoder
-from stgp._data.lookup import get_entry
+from stgp._data.covariates import Encoder, constant_within_slides, encode, fit_encoders
 from stgp._data.matrix import matrix_name
+from stgp._data.memory import check_memory
 from stgp._data.mogp.genes import GeneChoice, borrow_from_similar, chosen_genes, default_genes, read_features
 from stgp._data.mogp.record import GeneTable, Layout, OutputTable, SpotTable
-from stgp._data.mogp.scan import Mask, Source, Totals
-from stgp._data.mogp.sizes import gene_shares, sizes_from_column, sizes_from_totals
-from stgp._data.options import check_memory
+from stgp._data.sizes import SizeRule, gene_shares
+from stgp._data.source import Mask, Source, Totals
 from stgp._data.space import Frame, get_coordinates, get_libraries, warn_if_several_slides
 
-# At this offset a spot expects no counts, so its zeros say nothing.
-_NO_INFORMATION = -20.0
 _MAX_SPOTS, _MAX_GENES = 20_000_000, 200_000
-_BYTES_PER_SPOT = 2500
+# Measured on the split form: a spot's neighbours, and each of its latent columns with the optimiser's state.
+_BYTES_PER_SPOT, _BYTES_PER_STATE = 1000, 50
+# About how many float32 copies of the inducing points' covariance the joint form keeps for a slide.
+_COPIES_OF_KERNEL = 24
 
 
 def read_inputs(adata: AnnData, params: dict[str, Any], genes: GeneChoice) -> tuple[Layout, OutputTable, Observations]:
@@ -30,12 +31,7 @@ def read_inputs(adata: AnnData, params: dict[str, Any], genes: GeneChoice) -> tu
             f"The matrix is {adata.n_obs:,} x {adata.n_vars:,}, and the limit is {_MAX_SPOTS:,} spots by "
             f"{_MAX_GENES:,} genes. Fit a region or a slide at a time, or use larger bins."
         )
-    check_memory(
-        (adata.n_obs,),
-        "Fit a region or a slide at a time, or use larger bins.",
-        itemsize=_BYTES_PER_SPOT,
-        what="The fit",
-    )
+    _check_fit_memory(adata.n_obs, params)
     coordinates = get_coordinates(adata, params["spatial_key"])
     if coordinates.shape[1] > 3 and params["embedding"] == "split":
         raise ValueError(
@@ -44,21 +40,23 @@ def read_inputs(adata: AnnData, params: dict[str, Any], genes: GeneChoice) -> tu
         )
     library_n, libraries = get_libraries(adata, params["library_key"])
     frame = Frame.around(coordinates, library_n)
-    columns = {name: get_entry(adata.obs, name, "adata.obs") for name in params["covariates"]}
-    encoders = [Encoder.fit(name, column) for name, column in columns.items()]
+    encoders = fit_encoders(adata, params["covariates"])
+    _check_covariates(adata, encoders, params, library_n)
     asked = None if genes is None else chosen_genes(adata, genes)
 
     counts = params["likelihood"] != "gaussian"
     source = Source(adata, params["layer"], Mask.read(adata, params["observed"]), counts)
     totals = source.scan("For values that are not counts, pass likelihood='gaussian'.")
     share_p = gene_shares(totals, source.mask) if counts else np.zeros(adata.n_vars)
-    size_n, informative_n = _sizes(source, totals, share_p, params["size_factor"])
     usable_p = usable_genes(source, totals, params["gene_prior"])
     if asked is None:
         asked = default_genes(adata, usable_p, _information(source, totals))
     fitted = np.unique(asked[usable_p[asked]])
-    if not (totals.curved_p[fitted].any() or totals.gene_p[fitted].any()):
+    if not (totals.saturated_p[fitted].any() or totals.gene_p[fitted].any()):
         raise ValueError(f"None of the genes to fit has an observed value above zero in {matrix_name(source.layer)}.")
+    size_rule, sizes = SizeRule.fit(adata, params["size_factor"] if counts else None, totals, source.mask)
+    if counts and size_rule.column is None and size_rule.genes is None:
+        params = params | {"size_factor": None}
     features = np.zeros((len(fitted), 0))
     if params["gene_prior"] is not None:
         features = read_features(adata, params["gene_prior"], fitted)
@@ -69,8 +67,8 @@ def read_inputs(adata: AnnData, params: dict[str, Any], genes: GeneChoice) -> tu
         adata.obs_names.to_numpy(dtype=object),
         frame.apply(coordinates, library_n),
         library_n,
-        size_n,
-        informative_n,
+        sizes.size_n,
+        sizes.known_n,
         encode(encoders, adata),
         totals.spot_n,
     )
@@ -79,7 +77,7 @@ def read_inputs(adata: AnnData, params: dict[str, Any], genes: GeneChoice) -> tu
         frame,
         libraries,
         encoders,
-        float(np.median(size_n[informative_n])),
+        size_rule.median,
         features.mean(0),
         np.where(np.ptp(features, axis=0) > 0, features.std(0), 1.0),
         spots,
@@ -88,33 +86,40 @@ def read_inputs(adata: AnnData, params: dict[str, Any], genes: GeneChoice) -> tu
     return layout, *observe(source, totals, layout, fitted)
 
 
-def encode(encoders: list[Encoder], adata: AnnData, name: str = "adata") -> np.ndarray:
-    columns = [encoder.apply(get_entry(adata.obs, encoder.name, f"{name}.obs")) for encoder in encoders]
-    return np.hstack([np.zeros((adata.n_obs, 0), dtype=np.float32), *columns])
+def _check_fit_memory(n_spots: int, params: dict[str, Any]) -> None:
+    remedy = "Fit a region or a slide at a time, use larger bins, or lower n_latent."
+    per_spot = _BYTES_PER_SPOT + _BYTES_PER_STATE * (params["n_latent"] or 30)
+    check_memory((n_spots,), remedy, itemsize=per_spot, what="The fit")
+    if n_inducing := params.get("n_inducing"):
+        check_memory((_COPIES_OF_KERNEL, n_inducing, n_inducing), "Lower n_inducing.", what="The kernel matrices")
+
+
+def _check_covariates(adata: AnnData, encoders: list[Encoder], params: dict[str, Any], library_n: np.ndarray) -> None:
+    """A covariate that only tells slides apart cannot be told from the slides' own levels."""
+    for encoder in encoders if params["library_offsets"] else ():
+        if constant_within_slides(encode([encoder], adata), library_n):
+            warnings.warn(
+                f"The covariate {encoder.name!r} is constant within each slide, so it repeats library_key="
+                f"{params['library_key']!r}, which already gives every gene a level on each slide. Its effects mean "
+                "nothing. Leave it out of covariates=, or pass library_offsets=False.",
+                UserWarning,
+                stacklevel=4,
+            )
 
 
 def usable_genes(source: Source, totals: Totals, gene_prior: str | None) -> np.ndarray:
     """Genes that are not all zero and, given features to predict them from, genes never observed."""
-    expressed_p = (totals.gene_p if source.counts else totals.curved_p) > 0
+    expressed_p = (totals.gene_p if source.counts else totals.saturated_p) > 0
     return expressed_p | (~source.mask.patterns_up.any(0) & (gene_prior is not None))
-
-
-def _sizes(
-    source: Source, totals: Totals, share_p: np.ndarray, size_factor: str | None
-) -> tuple[np.ndarray, np.ndarray]:
-    if size_factor is None or not source.counts:
-        return np.ones(source.adata.n_obs), np.ones(source.adata.n_obs, dtype=bool)
-    if size_factor == "auto":
-        return sizes_from_totals(totals.spot_n, source.mask.sum_over_genes(share_p)), totals.spot_n > 0
-    return sizes_from_column(source.adata, size_factor, totals.spot_n > 0)
 
 
 def _information(source: Source, totals: Totals) -> np.ndarray:
     """Poisson deviance from a constant share of each spot's counts, or the sum of squares about the mean."""
     if source.counts:
         share_p = totals.gene_p / np.maximum(source.mask.sum_over_spots(totals.spot_n), 1)
-        return totals.curved_p - totals.gene_p * np.log(np.maximum(share_p, 1e-300))
-    return totals.curved_p - totals.gene_p**2 / np.maximum(source.mask.sum_over_spots(np.ones(len(totals.spot_n))), 1)
+        return totals.saturated_p - totals.gene_p * np.log(np.maximum(share_p, 1e-300))
+    n_observed_p = source.mask.sum_over_spots(np.ones(len(totals.spot_n)))
+    return totals.saturated_p - totals.gene_p**2 / np.maximum(n_observed_p, 1)
 
 
 def observe(
@@ -143,14 +148,13 @@ def observe(
     if not source.counts:
         centre_p, scale_p = _standardise(matrix, totals.gene_p[genes], n_observed_p)
         matrix.data /= scale_p[matrix.indices]
-    offset_n = np.where(spots.informative, np.log(spots.size / layout.median_size), _NO_INFORMATION)
     data = Observations(
         torch.from_numpy(matrix.indptr.astype(np.int64)),
         torch.from_numpy(matrix.indices.astype(np.int32, copy=False) if matrix.nnz else np.zeros(1, np.int32)),
         torch.from_numpy(matrix.data if matrix.nnz else np.zeros(1, np.float32)),
         torch.from_numpy(np.ascontiguousarray(mask.patterns_up[:, genes])),
         torch.from_numpy(pattern_n),
-        torch.tensor(offset_n, dtype=torch.float32),
+        layout.training_offsets(),
         layout.design(spots.covariates, spots.library),
         torch.tensor(spots.position),
         torch.tensor(spots.library),

@@ -1,18 +1,19 @@
-"""A T-LVMOGP fit as it is stored in `uns`, and the rows of today's AnnData that it belongs to."""
+"""What a T-LVMOGP fit stores about its spots and genes."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 import torch
 
-from stgp._core.models.posterior import Places, Posterior
-from stgp._core.runtime import isolated
-from stgp._core.state import load_arrays, to_arrays
+from stgp._core.places import Places
 from stgp._data.covariates import Encoder
+from stgp._data.sizes import SizeRule
 from stgp._data.space import Frame
+
+# At this offset a spot expects no counts, so its zeros say nothing.
+_UNINFORMATIVE_OFFSET = -20.0
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,22 @@ class SpotTable:
     covariates: np.ndarray
     total: np.ndarray
 
+    def to_uns(self) -> dict[str, Any]:
+        return {
+            "name": self.names,
+            "position": self.position,
+            "slide": self.library,
+            "size_factor": self.size,
+            "has_size_factor": self.informative,
+            "covariates": self.covariates,
+            "total_count": self.total,
+        }
+
+    @classmethod
+    def from_uns(cls, stored: Mapping[str, Any]) -> Self:
+        columns = ("position", "slide", "size_factor", "has_size_factor", "covariates", "total_count")
+        return cls(np.asarray(stored["name"], dtype=object), *(np.asarray(stored[name]) for name in columns))
+
 
 @dataclass(frozen=True)
 class GeneTable:
@@ -35,6 +52,14 @@ class GeneTable:
     names: np.ndarray
     total: np.ndarray
     share: np.ndarray
+
+    def to_uns(self) -> dict[str, Any]:
+        return {"name": self.names, "total_count": self.total, "share": self.share}
+
+    @classmethod
+    def from_uns(cls, stored: Mapping[str, Any]) -> Self:
+        names = np.asarray(stored["name"], dtype=object)
+        return cls(names, np.asarray(stored["total_count"]), np.asarray(stored["share"]))
 
 
 @dataclass(frozen=True)
@@ -49,6 +74,19 @@ class OutputTable:
 
     def extended(self, more: "OutputTable") -> "OutputTable":
         return OutputTable(*(np.concatenate([getattr(self, f.name), getattr(more, f.name)]) for f in fields(self)))
+
+    def to_uns(self) -> dict[str, Any]:
+        return {
+            "gene": self.gene,
+            "centre": self.centre,
+            "scale": self.scale,
+            "level_variance": self.level_variance,
+            "features": self.features,
+        }
+
+    @classmethod
+    def from_uns(cls, stored: Mapping[str, Any]) -> Self:
+        return cls(*(np.asarray(stored[name]) for name in ("gene", "centre", "scale", "level_variance", "features")))
 
 
 @dataclass(frozen=True)
@@ -73,6 +111,18 @@ class Layout:
     def n_offsets(self) -> int:
         return len(self.libraries) if self.params["library_offsets"] and len(self.libraries) > 1 else 0
 
+    @property
+    def size_rule(self) -> SizeRule:
+        size_factor = self.params.get("size_factor") if self.counts else None
+        if size_factor == "auto":
+            return SizeRule(genes=self.genes.names, shares=self.genes.share, median=self.median_size)
+        return SizeRule(column=size_factor, median=self.median_size)
+
+    def training_offsets(self) -> torch.Tensor:
+        """Each spot's log size factor relative to the median."""
+        offset_n = np.log(self.spots.size / self.median_size)
+        return torch.tensor(np.where(self.spots.informative, offset_n, _UNINFORMATIVE_OFFSET), dtype=torch.float32)
+
     def design(self, covariates_nc: np.ndarray, library_n: np.ndarray) -> torch.Tensor:
         indicators_nl = library_n[:, None] == np.arange(self.n_offsets)
         return torch.from_numpy(np.hstack([covariates_nc, indicators_nl], dtype=np.float32))
@@ -80,66 +130,29 @@ class Layout:
     def places(self, spots: np.ndarray) -> Places:
         return Places(*map(torch.tensor, (self.spots.position[spots], self.spots.library[spots], spots)))
 
-
-@dataclass(frozen=True)
-class Fit:
-    layout: Layout
-    outputs: OutputTable
-    posterior: Posterior
-
     def to_uns(self) -> dict[str, Any]:
-        layout = self.layout
-        posterior: Any = self.posterior
         return {
-            "params": layout.params,
-            "frame": {"centre": layout.frame.centre_ld, "unit": layout.frame.unit},
-            "libraries": layout.libraries,
-            "covariates": {str(k): encoder.to_uns() for k, encoder in enumerate(layout.encoders)},
-            "median_size": layout.median_size,
-            "gene_prior": {"mean": layout.feature_mean, "scale": layout.feature_scale},
-            "spots": vars(layout.spots),
-            "genes": vars(layout.genes),
-            "outputs": asdict(self.outputs),
-            "config": posterior.config,
-            "state": to_arrays(posterior),
+            "params": self.params,
+            "frame": self.frame.to_uns(),
+            "slides": self.libraries,
+            # By number, since a name may hold a slash.
+            "covariates": {str(k): encoder.to_uns() for k, encoder in enumerate(self.encoders)},
+            "median_size_factor": self.median_size,
+            "gene_features": {"mean": self.feature_mean, "scale": self.feature_scale},
+            "spots": self.spots.to_uns(),
+            "genes": self.genes.to_uns(),
         }
 
     @classmethod
     def from_uns(cls, stored: Mapping[str, Any]) -> Self:
-        params = _python(stored["params"])
-        layout = Layout(
-            params,
-            Frame(np.asarray(stored["frame"]["centre"]), float(stored["frame"]["unit"])),
-            np.asarray(stored["libraries"], dtype=object),
+        return cls(
+            dict(stored["params"]),
+            Frame.from_uns(stored["frame"]),
+            np.asarray(stored["slides"], dtype=object),
             [Encoder.from_uns(stored["covariates"][str(k)]) for k in range(len(stored["covariates"]))],
-            float(stored["median_size"]),
-            np.asarray(stored["gene_prior"]["mean"]),
-            np.asarray(stored["gene_prior"]["scale"]),
-            SpotTable(**_arrays(stored["spots"])),
-            GeneTable(**_arrays(stored["genes"])),
+            float(stored["median_size_factor"]),
+            np.asarray(stored["gene_features"]["mean"]),
+            np.asarray(stored["gene_features"]["scale"]),
+            SpotTable.from_uns(stored["spots"]),
+            GeneTable.from_uns(stored["genes"]),
         )
-        with isolated():
-            posterior = _posterior_class(params["embedding"])(**_python(stored["config"]))
-            load_arrays(posterior, stored["state"])
-        return cls(layout, OutputTable(**_arrays(stored["outputs"])), posterior.eval().requires_grad_(False))
-
-    def output_names(self) -> pd.Index:
-        return pd.Index(self.layout.genes.names[self.outputs.gene])
-
-
-def _posterior_class(embedding: str) -> Any:
-    if embedding == "joint":
-        from stgp._core.models.joint.model import JointModel
-
-        return JointModel
-    from stgp._core.models.split.posterior import SplitPosterior
-
-    return SplitPosterior
-
-
-def _python(stored: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value.item() if isinstance(value, np.generic) else value for name, value in stored.items()}
-
-
-def _arrays(stored: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    return {name: np.asarray(value, dtype=object if name == "names" else None) for name, value in stored.items()}

@@ -9,13 +9,13 @@ import pandas as pd
 import torch
 from anndata import AnnData
 
-from stgp._core.models.posterior import Places
-from stgp._data.lookup import positions
-from stgp._data.mogp.inputs import encode
+from stgp._core.places import Places
+from stgp._data.covariates import as_numbers, encode
+from stgp._data.lookup import UnknownNameError, positions
 from stgp._data.mogp.record import Layout
-from stgp._data.mogp.scan import Mask, Source
-from stgp._data.mogp.sizes import sizes_from_column, sizes_from_totals
 from stgp._data.mogp.view import FitView
+from stgp._data.sizes import sizes_from_column
+from stgp._data.source import Mask, Source
 from stgp._data.space import as_coordinates, get_coordinates, get_libraries
 
 SizeChoice = str | float
@@ -34,24 +34,34 @@ class Targets:
         return Targets(self.places[rows], self.design_nc[rows], self.offset_n[rows])
 
 
-def read_targets(view: FitView, at: Any, library: Any = None, size_factor: SizeChoice = "own") -> Targets:
-    layout, name = view.layout, "at"
+def read_targets(
+    view: FitView,
+    at: Any,
+    library: Any = None,
+    size_factor: SizeChoice = "own",
+    *,
+    name: str = "at",
+    layer: str | None = None,
+) -> Targets:
+    """`name` is the argument that `at` came in, and `layer` holds its counts if the fitted layer does not."""
+    layout = view.layout
     fixed_size = _fixed_size(layout, size_factor)
     if at is None:
         if library is not None:
             raise ValueError("library= is for new places. For one slide's fitted spots, subset adata to that slide.")
         return fitted_targets(layout, view.spots, fixed_size)
+    view.check_unmoved()
     is_adata = isinstance(at, AnnData)
     coordinates = get_coordinates(at, layout.params["spatial_key"], name) if is_adata else _coordinates(at, layout)
     if len(coordinates) == 0:
-        raise ValueError("at holds no places.")
+        raise ValueError(f"{name} holds no places.")
     library_n = _libraries(layout, at if is_adata else None, library, len(coordinates))
     places = Places(torch.from_numpy(layout.frame.apply(coordinates, library_n)), torch.from_numpy(library_n))
     size_n = np.full(len(places), fixed_size or layout.median_size)
     covariates_nc = np.zeros((len(places), layout.spots.covariates.shape[1]))
     if is_adata:
         covariates_nc = encode(layout.encoders, at, name)
-        size_n = _own_sizes(layout, at) if fixed_size is None else size_n
+        size_n = _own_sizes(layout, at, name, layer) if fixed_size is None else size_n
     return Targets(places, layout.design(covariates_nc, library_n), _offsets(layout, size_n))
 
 
@@ -100,38 +110,34 @@ def _libraries(layout: Layout, at: AnnData | None, library: Any, n: int) -> np.n
     return np.zeros(n, dtype=np.int64)
 
 
-def new_source(layout: Layout, new: AnnData) -> Source:
-    """The matrix and mask of new spots, under the names used at the fit if they have those."""
-    layer, observed = (layout.params.get(name) for name in ("layer", "observed"))
-    layer, observed = (name if name is not None and name in new.layers else None for name in (layer, observed))
+def new_source(layout: Layout, new: AnnData, name: str, layer: str | None = None) -> Source:
+    """The matrix and mask of new spots, under the names that they had at the fit or in `layer`."""
+    layer, observed = layer or layout.params.get("layer"), layout.params.get("observed")
+    # Bare coordinates have no matrix that could be mistaken for the fitted one.
+    if new.n_vars == 0 or (new.X is None and not any(key is not None for key in new.layers)):
+        return Source(new, None, Mask.read(new, None), layout.counts)
+    if layer is not None and layer not in new.layers:
+        raise UnknownNameError(
+            f"The values are read from layers[{layer!r}], which {name} lacks. If {name}.X holds them, run "
+            f"{name}.layers[{layer!r}] = {name}.X first."
+        )
+    if observed is not None and observed not in new.layers:
+        raise UnknownNameError(
+            f"The fit had observed={observed!r}, and {name} lacks that layer, so it is unknown which of its entries "
+            f"were measured. If all were, run {name}.layers[{observed!r}] = numpy.ones({name}.shape, dtype=bool) first."
+        )
     return Source(new, layer, Mask.read(new, observed), layout.counts)
 
 
-def _own_sizes(layout: Layout, new: AnnData) -> np.ndarray:
-    column, source = layout.params.get("size_factor"), new_source(layout, new)
-    has_matrix = new.n_vars > 0 and (source.layer is not None or new.X is not None)
-    if column not in (None, "auto"):
-        needed_n = source.scan().spot_n > 0 if has_matrix else np.ones(new.n_obs, dtype=bool)
-        return sizes_from_column(new, column, needed_n, "at", layout.median_size)[0]
-    if column is None or not has_matrix:
-        return np.full(new.n_obs, layout.median_size)
-    share_p = _shares(layout, new.var_names)
-    if not share_p.any():
-        raise ValueError(
-            "The new spots have none of the fit's genes, so their size factors are unknown. "
-            "Use the same gene names, or pass size_factor='median'."
-        )
-    # Genes that the fit never saw are no part of a size factor.
-    mask = Mask(source.mask.patterns_up & ~np.isnan(share_p), source.mask.pattern_n)
-    totals = Source(new, source.layer, mask, counts=True).scan("Or pass size_factor='median'.")
-    return sizes_from_totals(totals.spot_n, mask.sum_over_genes(np.nan_to_num(share_p)), layout.median_size)
+def _own_sizes(layout: Layout, new: AnnData, name: str, layer: str | None) -> np.ndarray:
+    rule = layout.size_rule
+    if rule.column is not None and (values := new.obs.get(rule.column)) is not None and _all_positive(values):
+        return sizes_from_column(new, rule.column, True, name).size_n
+    if rule.column is None and rule.genes is None:
+        return rule.typical(new.n_obs).size_n
+    remedy = "Choose genes with genes=." if name == "test" else "Or pass size_factor='median'."
+    return rule.read(new_source(layout, new, name, layer), name, remedy).size_n
 
 
-def _shares(layout: Layout, names: pd.Index) -> np.ndarray:
-    """Each gene's share of the counts at the fit; NaN for a gene that is unknown or ambiguous."""
-    known = pd.Series(layout.genes.share, index=pd.Index(layout.genes.names))
-    if np.array_equal(names.to_numpy(dtype=object), layout.genes.names):
-        return known.to_numpy()
-    share_p = known[~known.index.duplicated(keep=False)].reindex(names.to_numpy(dtype=object)).to_numpy(copy=True)
-    share_p[names.duplicated(keep=False)] = np.nan
-    return share_p if np.nansum(share_p) > 0 else np.zeros(len(names))
+def _all_positive(values: pd.Series) -> bool:
+    return pd.api.types.is_numeric_dtype(values) and bool((as_numbers(values) > 0).all())

@@ -5,12 +5,22 @@ from functools import cached_property
 import numpy as np
 from anndata import AnnData
 
-from stgp._data.lookup import UnknownNameError
-from stgp._data.matrix import check_anndata, matrix_name
+from stgp._data.identity import (
+    ReusedNamesError,
+    among_positions,
+    as_fingerprint,
+    has_fingerprint,
+    match_rows,
+    moved_error,
+    same_positions,
+)
+from stgp._data.lookup import UnknownNameError, get_entry
+from stgp._data.matrix import check_anndata, looks_like_counts, matrix_name
 from stgp._data.mogp.genes import GeneChoice, chosen_genes
-from stgp._data.mogp.record import Fit
-from stgp._data.mogp.scan import Mask, Source, Totals
-from stgp._data.store import load_fit, match_rows
+from stgp._data.mogp.record import Layout, OutputTable
+from stgp._data.source import Mask, Source, Totals
+from stgp._data.space import get_coordinates, get_libraries
+from stgp._data.store import load_fit
 
 
 class FitView:
@@ -20,31 +30,84 @@ class FitView:
             raise ValueError("adata has no spots left. Check how it was subset.")
         self.adata, self.key = adata, key
         self.stored = load_fit(adata, key, "mogp")
-        self.fit = Fit.from_uns(self.stored)
-        self.layout = self.fit.layout
+        self.layout, self.outputs = Layout.from_uns(self.stored), OutputTable.from_uns(self.stored["outputs"])
+
+    @property
+    def uncertainty(self) -> np.ndarray:
+        """Each current spot's `obs["mogp_uncertainty"]` as the fit wrote it."""
+        return self.stored["fingerprints"]["spots"][self.spots]
+
+    @cached_property
+    def _named_spots(self) -> np.ndarray:
+        fitted_n = self.stored["fingerprints"]["spots"]
+        return match_rows(self.adata.obs_names, self.layout.spots.names, "spot", self._spot_fingerprint, fitted_n)
+
+    @cached_property
+    def _spot_fingerprint(self) -> np.ndarray | None:
+        return as_fingerprint(self.adata.obs.get(f"{self.key}_uncertainty"))
 
     @cached_property
     def spots(self) -> np.ndarray:
-        """Each current spot's row at the fit."""
-        witness = self.adata.obs.get(f"{self.key}_uncertainty")
-        return match_rows(
-            self.adata.obs_names, self.layout.spots.names, "spot", witness, self.stored["witness"]["spots"]
+        """Each current spot's row at the fit. Another slide's spots of the same names are refused."""
+        rows = self._named_spots
+        marked = has_fingerprint(self._spot_fingerprint, self.stored["fingerprints"]["spots"][rows])
+        unmoved = self._unmoved(rows)
+        if marked and unmoved:
+            return rows
+        # Coordinates may be changed for plotting, and results dropped, as long as the rest shows the same spots.
+        if (marked or unmoved) and self._any_fitted_matrix(rows):
+            return rows
+        has_results = any(name in self.adata.obsm for name in self.stored["written"].get("obsm", ()))
+        if (marked or (unmoved and has_results)) and not self._holds_other_counts():
+            return rows
+        raise ValueError(
+            f"uns[{self.key!r}] does not belong to these spots: they have the fitted spots' names, but not their "
+            f"{'counts' if unmoved else 'positions'}. Slides often share barcodes, and renumbered rows reuse names. "
+            "Fit again on this object."
         )
+
+    def _unmoved(self, rows: np.ndarray) -> bool:
+        """True also where the coordinates were deleted, which leaves nothing to mistake."""
+        if self.layout.params["spatial_key"] not in self.adata.obsm:
+            return True
+        try:
+            position_nd = self._positions(self.layout.spots.library[rows])
+        except ValueError:  # they have gained a column, or NaN
+            return False
+        return same_positions(position_nd, self.layout.spots.position[rows])
+
+    def _positions(self, library_n: np.ndarray) -> np.ndarray:
+        return self.layout.frame.apply(get_coordinates(self.adata, self.layout.params["spatial_key"]), library_n)
+
+    def check_unmoved(self) -> None:
+        """New places are given in today's coordinates, so those must still be the fit's."""
+        layout = self.layout
+        try:
+            rows = self._named_spots
+        except (UnknownNameError, ReusedNamesError, ValueError):
+            # Renamed spots are no obstacle to predicting elsewhere.
+            library_key = layout.params.get("library_key")
+            if layout.params["spatial_key"] not in self.adata.obsm or library_key not in (None, *self.adata.obs):
+                return
+            library_n = get_libraries(self.adata, library_key, layout.libraries)[0]
+            unmoved = among_positions(self._positions(library_n), layout.spots.position)
+        else:
+            unmoved = self._unmoved(rows) and len(self.spots) > 0
+        if not unmoved:
+            raise moved_error(layout.params["spatial_key"])
 
     @cached_property
     def genes(self) -> np.ndarray:
         """Each current gene's row at the fit."""
-        latent = self.adata.varm.get(f"{self.key}_latent")
-        witness = None if latent is None else np.asarray(latent)[:, 0]
-        return match_rows(
-            self.adata.var_names, self.layout.genes.names, "gene", witness, self.stored["witness"]["genes"]
-        )
+        fingerprint_p = as_fingerprint(self.adata.varm.get(f"{self.key}_latent"))
+        fitted_p = self.stored["fingerprints"]["genes"]
+        return match_rows(self.adata.var_names, self.layout.genes.names, "gene", fingerprint_p, fitted_p)
 
     @cached_property
     def output_of_gene(self) -> np.ndarray:
         """Each current gene's output of the model, or −1."""
         output_g = np.full(len(self.layout.genes.names), -1)
-        output_g[self.fit.outputs.gene] = np.arange(len(self.fit.outputs.gene))
+        output_g[self.outputs.gene] = np.arange(len(self.outputs.gene))
         return output_g[self.genes]
 
     def fitted(self, genes: GeneChoice) -> tuple[np.ndarray, np.ndarray]:
@@ -62,33 +125,58 @@ class FitView:
             )
         return columns, self.output_of_gene[columns]
 
+    def embedding(self, name: str) -> np.ndarray:
+        """An entry of `obsm` that the fit wrote, with at least two distinct rows."""
+        rows_nj = np.asarray(get_entry(self.adata.obsm, name, "adata.obsm, where fit_mogp wrote it"))
+        if rows_nj.ndim != 2 or not np.isfinite(rows_nj).all():
+            raise ValueError(f"adata.obsm[{name!r}] is no longer the finite matrix that the fit wrote. Fit again.")
+        if len(rows_nj) < 2 or not np.ptp(rows_nj, axis=0).any():
+            raise ValueError(f"adata.obsm[{name!r}] is the same for all {len(rows_nj)} spots. Keep more spots.")
+        return rows_nj
+
     def source(self, layer: str | None) -> tuple[Source, Totals]:
         """The matrix that was fitted, checked to hold the same values still; or the layer that the user names."""
-        observed = self.layout.params.get("observed")
-        mask = Mask.read(self.adata, observed)
+        rows, mask = self.spots, Mask.read(self.adata, self.layout.params.get("observed"))
         if layer is not None:
             source = Source(self.adata, layer, mask, self.layout.counts)
             return source, source.scan()
         fitted_layer = self.layout.params.get("layer")
-        if found := self.if_unchanged(fitted_layer, mask):
+        if found := self._if_as_fitted(fitted_layer, mask, rows):
             return found
         remedy = "Keep them in a layer before normalising, and pass it as layer=; or fit again."
-        for name in self.adata.layers:
-            if name not in (None, fitted_layer, observed) and self.if_unchanged(name, mask):
-                remedy = f"adata.layers[{name!r}] still does: pass layer={name!r}."
-                break
+        if (other := self._any_fitted_matrix(rows)) and other.layer is not None:
+            remedy = f"adata.layers[{other.layer!r}] still does: pass layer={other.layer!r}."
         what = "counts" if self.layout.counts else "values"
         raise ValueError(f"{matrix_name(fitted_layer)} no longer holds the raw {what} that were fitted. {remedy}")
 
-    def if_unchanged(self, layer: str | None, mask: Mask) -> tuple[Source, Totals] | None:
-        source, spots, genes = Source(self.adata, layer, mask, self.layout.counts), self.spots, self.genes
+    def find_source(self, layer: str | None) -> Source | None:
+        """The layer that the user names, or else whichever matrix still holds what was fitted."""
+        return self._any_fitted_matrix(self.spots) if layer is None else self.source(layer)[0]
+
+    def _any_fitted_matrix(self, rows: np.ndarray) -> Source | None:
+        fitted, observed = (self.layout.params.get(name) for name in ("layer", "observed"))
+        if observed is not None and observed not in self.adata.layers:
+            return None
+        mask = Mask.read(self.adata, observed)
+        for name in dict.fromkeys([fitted, None, *self.adata.layers]):
+            if (name is None or name != observed) and (found := self._if_as_fitted(name, mask, rows)):
+                return found[0]
+        return None
+
+    def _holds_other_counts(self) -> bool:
+        """For when no matrix has the fitted totals: whether that is not just the work of normalising."""
+        layer = self.layout.params.get("layer")
+        return self.layout.counts and looks_like_counts(self.adata.X if layer is None else self.adata.layers.get(layer))
+
+    def _if_as_fitted(self, layer: str | None, mask: Mask, spots: np.ndarray) -> tuple[Source, Totals] | None:
+        source, genes = Source(self.adata, layer, mask, self.layout.counts), self.genes
         try:
             totals = source.scan()
         except (ValueError, KeyError):
             return None
         then_n, then_p = self.layout.spots.total, self.layout.genes.total
         # Sums of the same float32 values in another order differ by rounding only.
-        slack = 0.0 if source.counts else 1e-6 * np.sqrt(totals.curved_p.max(initial=0))
+        slack = 0.0 if source.counts else 1e-6 * np.sqrt(totals.saturated_p.max(initial=0))
         if _is_permutation(genes, len(then_p)):
             same = np.allclose(totals.spot_n, then_n[spots], rtol=1e-9, atol=slack)
         else:

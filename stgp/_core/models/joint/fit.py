@@ -9,8 +9,8 @@ from stgp._core.models.joint.model import JointModel
 from stgp._core.models.joint.sketch import Sketch, principal_latents, sketch
 from stgp._core.models.joint.start import plan_field, start_model
 from stgp._core.models.joint.stepper import JointStepper
-from stgp._core.models.posterior import Places
 from stgp._core.observations import Observations
+from stgp._core.places import Places
 from stgp._core.train import History, Schedule, train
 
 __all__ = ["JointModel", "add_joint_genes", "fit_joint"]

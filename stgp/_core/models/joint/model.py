@@ -12,7 +12,8 @@ from torch import nn
 from stgp._core.likelihoods.genewise import GeneLikelihood
 from stgp._core.models.joint import posterior as joint_posterior
 from stgp._core.models.joint.field import Field
-from stgp._core.models.posterior import Moments, Places
+from stgp._core.models.posterior import Moments
+from stgp._core.places import Places
 
 _N_NODES = 7
 # The prior sd of a gene's log noise about that of all genes. Without it a gene seen at few spots

@@ -7,7 +7,7 @@ import torch
 
 from stgp._core.gp.linalg import cholesky
 from stgp._core.models.joint.field import Field
-from stgp._core.models.posterior import Places
+from stgp._core.places import Places
 
 _BLOCK = 2**14  # entries
 _PIECE = 2**18  # entries times inducing points

@@ -3,10 +3,10 @@
 import torch
 
 from stgp._core.gp.vecchia import NeighbourPrior
-from stgp._core.models.posterior import Places
-from stgp._core.models.split.mixture import N_NEAR
-from stgp._core.models.split.posterior import N_KRIGED, SplitPosterior, States, gaussian_moments
+from stgp._core.models.split.mixture import bounded_parameters, mixture_weights
+from stgp._core.models.split.posterior import N_KRIGED, N_NEAR, SplitPosterior, States, gaussian_moments
 from stgp._core.observations import Observations
+from stgp._core.places import Places
 
 _HELD_SHARE, _MAX_HELD = 0.12, 800
 _MAX_GENES = 192
@@ -80,8 +80,8 @@ def fit_mixture(posterior: SplitPosterior, data: Observations, held_m: torch.Ten
         anywhere_mp = torch.stack([rates(states(posterior.anywhere(k))).mean(0) for k in slides])[places.library_n]
         distance_mk, log_size_mk = distance_mk / posterior.spacing, posterior.log_size_n[index_mk]
 
-    settings = posterior.mixture.settings
-    optimizer = torch.optim.LBFGS([settings], max_iter=12, max_eval=15, line_search_fn="strong_wolfe")
+    unbounded = torch.zeros_like(posterior.mixture.values, requires_grad=True)
+    optimizer = torch.optim.LBFGS([unbounded], max_iter=12, max_eval=15, line_search_fn="strong_wolfe")
 
     def deviance(expected_mp: torch.Tensor) -> torch.Tensor:
         log_ratio_mp = (counts_mp.clamp_min(1) / expected_mp.clamp_min(1e-12)).log()
@@ -92,16 +92,16 @@ def fit_mixture(posterior: SplitPosterior, data: Observations, held_m: torch.Ten
 
     def closure() -> torch.Tensor:
         optimizer.zero_grad()
-        weights = posterior.mixture(distance_mk, log_size_mk)
+        weights = mixture_weights(bounded_parameters(unbounded), distance_mk, log_size_mk)
         rate_mp = torch.nn.functional.embedding_bag(near_mk, table_up, per_sample_weights=weights.near_mk, mode="sum")
         rate_mp = rate_mp + weights.kriged_m[:, None] * kriged_mp + weights.anywhere_m[:, None] * anywhere_mp
-        loss = (deviance(base_mp * rate_mp) / unit + 0.5 * settings.square().sum()) / 100
+        loss = (deviance(base_mp * rate_mp) / unit + 0.5 * unbounded.square().sum()) / 100
         loss.backward()
         return loss.detach()
 
     optimizer.step(closure)
-    if not settings.isfinite().all():
-        settings.data.zero_()
+    if unbounded.isfinite().all():
+        posterior.mixture.values.copy_(bounded_parameters(unbounded.detach()))
 
 
 def _neighbours(posterior: SplitPosterior, held_m: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

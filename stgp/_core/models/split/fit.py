@@ -110,8 +110,7 @@ def make_stepper(
     order_n = torch.randperm(data.n_spots)
     position_nd, library_n = data.position_nd[order_n], data.library_n[order_n]
     neighbours_nk = earlier_neighbours(position_nd, library_n, _N_NEIGHBOURS, n_threads or torch.get_num_threads())
-    posterior.position_nd, posterior.library_n = data.position_nd, data.library_n
-    posterior.log_size_n = data.offset_n.clamp_min(-5)
+    posterior.set_spots(data.position_nd, data.library_n, data.offset_n)
     posterior.spacing = _spacing(position_nd, neighbours_nk)
     model.space.log_length_g.fill_((_START_SPACINGS * posterior.spacing).log())
 

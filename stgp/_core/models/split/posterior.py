@@ -11,10 +11,12 @@ from stgp._core.gp.neighbours import SpotFinder
 from stgp._core.gp.vecchia import column_groups
 from stgp._core.likelihoods.distributions import MAX_LOG_MEAN
 from stgp._core.likelihoods.genewise import GeneLikelihood
-from stgp._core.models.posterior import Moments, Places
-from stgp._core.models.split.mixture import N_NEAR, Mixture, Weights
+from stgp._core.models.posterior import Moments
+from stgp._core.models.split.mixture import MixtureWeights, NewPlaceMixture
 from stgp._core.models.split.model import SplitModel
+from stgp._core.places import Places
 
+N_NEAR = 64
 N_KRIGED = 48
 _N_TISSUE = 32
 _N_ANYWHERE = 512
@@ -50,7 +52,7 @@ class SplitPosterior(nn.Module):
         super().__init__()
         self.config = config
         self.model = SplitModel(**config)
-        self.mixture = Mixture()
+        self.mixture = NewPlaceMixture()
         n_spots = config["n_spots"]
         self.register_buffer("position_nd", torch.zeros(n_spots, config["n_axes"]))
         self.register_buffer("library_n", torch.zeros(n_spots, dtype=torch.int64))
@@ -58,6 +60,9 @@ class SplitPosterior(nn.Module):
         self.register_buffer("loc_nj", torch.zeros(n_spots, config["n_latent"]))
         self.register_buffer("sd_nj", torch.ones(n_spots, config["n_latent"]))
         self.register_buffer("spacing", torch.ones(()))
+
+    def set_spots(self, position_nd: torch.Tensor, library_n: torch.Tensor, offset_n: torch.Tensor) -> None:
+        self.position_nd, self.library_n, self.log_size_n = position_nd, library_n, offset_n.clamp_min(-5)
 
     @property
     def likelihood(self) -> GeneLikelihood:
@@ -112,7 +117,7 @@ class SplitPosterior(nn.Module):
         unknown_mj = ((variance_gm.T - nugget_g) / (1 - nugget_g).clamp_min(1e-3)).clamp(0, 1).square()[:, group_j]
         return States(loc_mj, torch.cat(spreads, dim=1) + variance_gm.T[:, group_j] + unknown_mj * self._excess_j)
 
-    def _new(self, places: Places) -> tuple[States, torch.Tensor, Weights]:
+    def _new(self, places: Places) -> tuple[States, torch.Tensor, MixtureWeights]:
         index_mk, distance_mk = self.finder.nearest(places.position_nd, places.library_n, N_NEAR)
         kriged = self.krige(places, index_mk[:, :N_KRIGED])
         index_mk = torch.where(index_mk < 0, index_mk[:, :1], index_mk)

@@ -1,4 +1,4 @@
-"""One checked pass over a matrix and its mask: the totals that size factors and gene selection need."""
+"""A matrix with its mask of observed entries, and the checked pass over it that gives the totals."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -36,6 +36,9 @@ class Mask:
         _, first_u, pattern_n = np.unique(rows.view(f"V{rows.shape[1]}")[:, 0], return_index=True, return_inverse=True)
         return cls(np.unpackbits(rows[first_u], axis=1, count=adata.n_vars).view(bool), pattern_n.astype(np.int64))
 
+    def part(self, genes: np.ndarray, rows: np.ndarray | slice = slice(None)) -> "Mask":
+        return Mask(self.patterns_up[:, genes], self.pattern_n[rows])
+
     def sum_over_spots(self, value_n: np.ndarray) -> np.ndarray:
         """For each gene, the sum over the spots where it was observed."""
         value_u = np.bincount(self.pattern_n, value_n, minlength=len(self.patterns_up))
@@ -67,13 +70,18 @@ class Source:
                 block.eliminate_zeros()
             yield rows, block
 
+    def measured(self, genes: np.ndarray, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """Dense columns, with NaN where an entry was not observed."""
+        observed_np = self.mask.patterns_up[:, genes][self.mask.pattern_n[rows]]
+        return np.where(observed_np, self.columns(genes)[rows].toarray(), np.nan)
+
     def columns(self, genes: np.ndarray) -> sp.csr_array:
         every = np.array_equal(genes, np.arange(self.adata.n_vars))
         return stack_rows([block if every else block[:, genes] for _, block in self.blocks()])
 
     def scan(self, other_remedy: str = "") -> "Totals":
         """Check every observed value, and add them up."""
-        spot_n, gene_p, curved_p = np.zeros(self.adata.n_obs), np.zeros(self.adata.n_vars), np.zeros(self.adata.n_vars)
+        spot_n, (gene_p, saturated_p) = np.zeros(self.adata.n_obs), np.zeros((2, self.adata.n_vars))
         for rows, block in self.blocks():
             if self.counts:
                 check_counts(block, self.adata, self.layer, rows.start, other_remedy)
@@ -90,14 +98,17 @@ class Source:
                 block.data *= np.log(block.data / np.repeat(spot_n[rows], np.diff(block.indptr)))
             else:
                 block.data *= block.data
-            curved_p += block.sum(0)
-        return Totals(spot_n, gene_p, curved_p)
+            saturated_p += block.sum(0)
+        return Totals(spot_n, gene_p, saturated_p)
 
 
 @dataclass(frozen=True)
 class Totals:
-    """`curved_p` is Σ y log(y / the spot's total) for counts, and Σ y² for Gaussian values."""
+    """`saturated_p` is the saturated model's term in a gene's deviance.
+
+    That is Σ y log(y / the spot's total) for counts, and Σ y² for Gaussian values.
+    """
 
     spot_n: np.ndarray
     gene_p: np.ndarray
-    curved_p: np.ndarray
+    saturated_p: np.ndarray

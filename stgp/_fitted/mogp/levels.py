@@ -1,0 +1,51 @@
+"""What follows training, for a new fit and for added genes alike: settle the genes' levels."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from stgp._core.likelihoods.genewise import GeneLikelihood
+from stgp._core.observations import Observations
+from stgp._data.mogp.genes import borrow_from_similar
+from stgp._data.mogp.record import Layout, OutputTable
+
+
+@torch.no_grad()
+def settle_levels(
+    likelihood: GeneLikelihood, layout: Layout, outputs: OutputTable, data: Observations, total_p: np.ndarray
+) -> OutputTable:
+    """For the last outputs, which `data` holds: centre the slides' offsets, and give intercepts a variance."""
+    new = slice(len(outputs.gene) - data.n_genes, None)
+    n_observed_p = data.observed_per_gene().numpy().astype(np.float64)
+    if layout.n_offsets:
+        slides = range(layout.n_offsets)
+        has_pl = torch.stack([data.patterns_up[data.pattern_n[data.library_n == k].unique()].any(0) for k in slides], 1)
+        offsets_pl = likelihood.effects_pc[new, -layout.n_offsets :]
+        mean_p = (offsets_pl * has_pl).sum(1) / has_pl.sum(1).clamp_min(1)
+        likelihood.intercept_p[new] += mean_p
+        offsets_pl.copy_((offsets_pl - mean_p[:, None]) * has_pl)
+
+    seen_p = np.ones(len(outputs.gene), dtype=bool)
+    seen_p[new] = n_observed_p > 0
+    for parameter in (likelihood.intercept_p, likelihood.log_r_p, likelihood.gate_logit_p, likelihood.log_noise_p):
+        parameter.copy_(torch.from_numpy(borrow_from_similar(parameter.detach().numpy(), seen_p, outputs.features)))
+
+    variance_p = outputs.level_variance.copy()
+    if layout.counts:
+        spread_p = 0.0 if likelihood.family == "poisson" else likelihood.log_r(new).neg().exp().numpy()
+        variance_p[new] = 1 / np.maximum(total_p, 1) + spread_p / np.maximum(n_observed_p, 1)
+    else:
+        variance_p[new] = likelihood.noise_sd(new).square().numpy() / np.maximum(n_observed_p, 1)
+    variance_p[~seen_p] = _borrowing_error(likelihood, outputs, seen_p) if not seen_p.all() else 0.0
+    return replace(outputs, level_variance=variance_p)
+
+
+def _borrowing_error(likelihood: GeneLikelihood, outputs: OutputTable, seen_p: np.ndarray) -> np.ndarray:
+    """The squared error of a borrowed level, tried on every other observed gene."""
+    level_p = (outputs.centre + outputs.scale * likelihood.intercept_p.detach().numpy())[seen_p]
+    if len(level_p) < 4:
+        return np.ones((~seen_p).sum())
+    lends_p = np.arange(len(level_p)) % 2 == 0
+    error_p = (borrow_from_similar(level_p, lends_p, outputs.features[seen_p]) - level_p)[~lends_p]
+    return np.mean(error_p**2) / outputs.scale[~seen_p] ** 2

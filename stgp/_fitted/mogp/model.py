@@ -1,0 +1,147 @@
+"""A fitted T-LVMOGP: all that the tools ask of it, with arrays as answers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import scipy.sparse as sp
+import torch
+
+from stgp._core.models.joint.model import JointModel
+from stgp._core.models.split.posterior import SplitPosterior
+from stgp._core.runtime import isolated
+from stgp._data.mogp.record import Layout, OutputTable
+from stgp._data.mogp.targets import Targets, fitted_targets
+from stgp._data.mogp.view import FitView
+from stgp._data.source import Mask
+from stgp._fitted.mogp.predictive import SCORING_DRAWS, Predictive
+from stgp._fitted.mogp.schema import posterior_schema, read_posterior
+from stgp._fitted.schema import write_arrays
+
+# An entry's variance costs M² in the joint form, so a spot's mean sd is taken over a sample of the genes.
+_JOINT_UNCERTAINTY_ENTRIES = 2**19
+_SAMPLING_ENTRIES = 2**25
+
+
+class ExpressionEstimate(NamedTuple):
+    """Places by genes. `sd` is that of η, and the bounds are those of the expected value."""
+
+    expected: np.ndarray
+    sd: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
+
+
+class SpotResults(NamedTuple):
+    uncertainty_n: np.ndarray
+    state_nj: np.ndarray
+    tissue_nj: np.ndarray
+
+
+@dataclass(frozen=True)
+class FittedMOGP:
+    """Methods take `outputs`, the genes' rows in the table of outputs, and leave the user's torch state alone."""
+
+    layout: Layout
+    outputs: OutputTable
+    posterior: SplitPosterior | JointModel
+
+    @classmethod
+    def load(cls, view: FitView) -> Self:
+        with isolated():
+            return cls(view.layout, view.outputs, read_posterior(view.layout, view.outputs, view.stored["posterior"]))
+
+    def to_uns(self) -> dict[str, Any]:
+        record = self.layout.to_uns()
+        record |= {"outputs": self.outputs.to_uns(), "posterior": write_arrays(posterior_schema(self.posterior))}
+        if isinstance(self.posterior, SplitPosterior):
+            with isolated():
+                record["length_scales"] = self.posterior.length_scales().numpy() * self.layout.frame.unit
+                record["nuggets"] = self.posterior.model.space.nugget().numpy()
+        return record
+
+    def _predictive(self, outputs: np.ndarray) -> Predictive:
+        return Predictive(self.posterior, self.outputs, outputs)
+
+    def predict(self, targets: Targets, outputs: np.ndarray, level: float = 0.9) -> ExpressionEstimate:
+        with isolated():
+            expected, sd, lower, upper = (torch.empty(len(targets), len(outputs)) for _ in range(4))
+            predictive, z = self._predictive(outputs), NormalDist().inv_cdf(0.5 + level / 2)
+            for rows in predictive.blocks(len(targets)):
+                eta = predictive.moments(targets[rows])
+                expected[rows], sd[rows] = predictive.expected(eta.log_mean_exp), eta.variance.sqrt()
+                lower[rows], upper[rows] = (predictive.expected(eta.mean + side * sd[rows]) for side in (-z, z))
+        return ExpressionEstimate(expected.numpy(), sd.numpy(), lower.numpy(), upper.numpy())
+
+    def denoise(
+        self, targets: Targets, outputs: np.ndarray, values_np: sp.csr_array, mask: Mask
+    ) -> Iterator[tuple[slice, np.ndarray]]:
+        """Blocks of rows, and their expected values given also each entry's own count."""
+        with isolated():
+            predictive = self._predictive(outputs)
+        for rows in predictive.blocks(len(targets)):
+            y_np, observed_np = values_np[rows].toarray(), mask.patterns_up[mask.pattern_n[rows]]
+            with isolated():
+                denoised_np = predictive.denoised(targets[rows], torch.from_numpy(y_np), torch.from_numpy(observed_np))
+            yield rows, denoised_np.numpy()
+
+    def sample(self, targets: Targets, outputs: np.ndarray, n_samples: int, seed: int) -> np.ndarray:
+        """Observations: samples by places by genes."""
+        width = max(len(outputs), int(self.layout.params["n_latent"]))
+        with isolated(seed):
+            predictive, samples_snp = self._predictive(outputs), torch.empty(n_samples, len(targets), len(outputs))
+            # A batch holds all places, so that a sample has one draw of the genes' parameters.
+            for batch_snp in samples_snp.split(max(1, _SAMPLING_ENTRIES // (len(targets) * width))):
+                eta_snp = predictive.draw_eta(targets, len(batch_snp))
+                for rows in predictive.blocks(len(targets), len(batch_snp)):
+                    batch_snp[:, rows] = predictive.observe(eta_snp[:, rows])
+        return samples_snp.numpy()
+
+    def score(
+        self, targets: Targets, outputs: np.ndarray, values_np: sp.csr_array, mask: Mask, seed: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each entry's log predictive density and randomised PIT; NaN where it was not observed."""
+        log_density_np, pit_np = (np.empty(values_np.shape, dtype=np.float32) for _ in range(2))
+        with isolated(seed):
+            predictive = self._predictive(outputs)
+            for rows in predictive.blocks(len(targets), SCORING_DRAWS):
+                scores = predictive.score(targets[rows], torch.from_numpy(values_np[rows].toarray()))
+                observed_np = mask.patterns_up[mask.pattern_n[rows]]
+                log_density_np[rows], pit_np[rows] = (np.where(observed_np, part.numpy(), np.nan) for part in scores)
+        return log_density_np, pit_np
+
+    def patterns(self, spots: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and variance of f at fitted spots: η without levels, covariates and size factors."""
+        with isolated():
+            moments = self.posterior.moments(self.layout.places(spots), torch.tensor(outputs))
+        return moments.mean.numpy(), moments.variance.numpy()
+
+    def gene_latents(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and sd of q(h) for each output."""
+        loc_pj, sd_pj = self.posterior.gene_latents()
+        return loc_pj.numpy(), sd_pj.numpy()
+
+    def dispersions(self) -> np.ndarray:
+        likelihood = self.posterior.likelihood
+        return (likelihood.log_r().neg().exp() * (likelihood.family in ("zinb", "nb"))).numpy()
+
+    def dropout_rates(self) -> np.ndarray:
+        return self.posterior.likelihood.gate().numpy()
+
+    def noise_sds(self) -> np.ndarray:
+        return self.posterior.likelihood.noise_sd().numpy() * self.outputs.scale.astype(np.float32)
+
+    def spot_results(self) -> SpotResults:
+        targets = fitted_targets(self.layout, np.arange(len(self.layout.spots.names)))
+        outputs = np.arange(len(self.outputs.gene))
+        if isinstance(self.posterior, JointModel):
+            outputs = outputs[:: max(1, len(outputs) // max(32, _JOINT_UNCERTAINTY_ENTRIES // len(targets)))]
+        with isolated():
+            predictive = self._predictive(outputs)
+            uncertainty_n = torch.cat([predictive.mean_sd(targets[rows]) for rows in predictive.blocks(len(targets))])
+            results = uncertainty_n, *self.posterior.spot_embeddings(targets.places)
+        if not all(part.isfinite().all() for part in results):
+            raise FloatingPointError("The fit's results are not finite. Look for extreme values, or try another `rng`.")
+        return SpotResults(*(part.numpy() for part in results))

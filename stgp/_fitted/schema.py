@@ -1,0 +1,83 @@
+"""A schema gives each of a model's tensors the name and the unit that it has in a stored fit.
+
+Stored names are part of the format. The tensors' own names and parameterisations are free to change.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from stgp._core.gp.network import LipschitzNetwork
+
+
+class Entry(NamedTuple):
+    """A tensor, or a view of one, and the maps from its parameterisation to the stored unit and back."""
+
+    tensor: torch.Tensor
+    to_stored: Callable[[torch.Tensor], torch.Tensor] | None = None
+    from_stored: Callable[[torch.Tensor], torch.Tensor] | None = None
+
+
+Schema = Mapping[str, "Entry | Schema"]
+
+
+def as_is(tensor: torch.Tensor) -> Entry:
+    return Entry(tensor)
+
+
+def exp_of(log_tensor: torch.Tensor) -> Entry:
+    return Entry(log_tensor, torch.exp, torch.log)
+
+
+def inverse_exp_of(log_tensor: torch.Tensor) -> Entry:
+    return Entry(log_tensor, lambda values: values.neg().exp(), lambda values: values.log().neg())
+
+
+def sigmoid_of(logit_tensor: torch.Tensor, floor: float = 0.0) -> Entry:
+    """A probability between `floor` and one."""
+    return Entry(
+        logit_tensor,
+        # Past a logit of 30 the probability would round to one, and come back infinite.
+        lambda logits: floor + (1 - floor) * logits.clamp_max(30).sigmoid(),
+        lambda values: ((values - floor) / (1 - floor)).clamp_min(1e-300).logit(),
+    )
+
+
+def network_schema(network: LipschitzNetwork) -> Schema:
+    """The weights are stored before their spectral norm is bounded."""
+    return {
+        "weights": as_is(network.weight_lww),
+        "biases": as_is(network.bias_lw),
+        "leading_singular_vectors": as_is(network.direction_lw),
+    }
+
+
+def write_arrays(schema: Schema) -> dict[str, Any]:
+    """Transformed values are kept in float64, so that the float32 tensor comes back as it was."""
+    arrays: dict[str, Any] = {}
+    for name, entry in schema.items():
+        if isinstance(entry, Entry):
+            values = entry.tensor.detach().cpu()
+            arrays[name] = (values if entry.to_stored is None else entry.to_stored(values.double())).numpy().copy()
+        else:
+            arrays[name] = write_arrays(entry)
+    return arrays
+
+
+@torch.no_grad()
+def read_arrays(schema: Schema, arrays: Mapping[str, Any]) -> None:
+    """Fill the schema's tensors in place."""
+    for name, entry in schema.items():
+        if not isinstance(entry, Entry):
+            read_arrays(entry, arrays[name])
+            continue
+        # h5ad and zarr give a scalar back for an array of no dimensions.
+        values = torch.tensor(np.asarray(arrays[name]))
+        if values.shape != entry.tensor.shape:
+            raise ValueError(
+                f"The stored fit's {name!r} has the shape {tuple(values.shape)}, and should have "
+                f"{tuple(entry.tensor.shape)}. The fit was changed or mixed with another: fit again."
+            )
+        entry.tensor.copy_(values if entry.from_stored is None else entry.from_stored(values.double()))
