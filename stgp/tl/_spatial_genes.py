@@ -2,7 +2,15 @@ import numpy as np
 import scipy.sparse as sp
 from anndata import AnnData
 
-from stgp._core.analysis.autocorrelation import N_SCALES, Null, Pairs, PairTest, correlations, mass, p_values
+from stgp._core.analysis.autocorrelation import (
+    N_SCALES,
+    NullModel,
+    PairSums,
+    PairTest,
+    correlations,
+    information,
+    p_values,
+)
 from stgp._core.analysis.tiles import tile
 from stgp._data.mogp.genes import GeneChoice, chosen_genes
 from stgp._data.mogp.inputs import usable_genes
@@ -77,7 +85,7 @@ class _Slides:
             raise ValueError(f"spatial_genes needs a slide with at least {_MIN_SPOTS} spots that are not empty.")
         self.depths = [self.size_n[rows] / np.median(self.size_n[rows]) for rows in self.rows]
         self.tiles = [
-            tile(table.position[view.spots[rows]], mass(depth_n))
+            tile(table.position[view.spots[rows]], information(depth_n))
             for rows, depth_n in zip(self.rows, self.depths, strict=True)
         ]
 
@@ -85,9 +93,9 @@ class _Slides:
         values_np = self.source.columns(genes)
         return [values_np[rows].tocsc() for rows in self.rows]
 
-    def pairs(self, values: list[sp.csc_array], genes: np.ndarray, size_n: np.ndarray) -> Pairs:
+    def pairs(self, values: list[sp.csc_array], genes: np.ndarray, size_n: np.ndarray) -> PairSums:
         """Each slide has its own null model, and genes observed at the same spots share the work."""
-        total, mask = np.zeros((len(Pairs._fields), N_SCALES, len(genes))), self.source.mask
+        total, mask = np.zeros((len(PairSums._fields), N_SCALES, len(genes))), self.source.mask
         for rows, depth_n, (tile_n, n_halvings), values_np in zip(
             self.rows, self.depths, self.tiles, values, strict=True
         ):
@@ -101,9 +109,9 @@ class _Slides:
                 if len(seen) < _MIN_SPOTS or not size_n[rows[seen]].any():
                     continue
                 part_np = values_np if len(columns) == len(genes) else values_np[:, columns]
-                test = PairTest(Null(size_n[rows[seen]], depth_n[seen], terms_nc[seen], tile_n[seen], n_halvings))
+                test = PairTest(NullModel(size_n[rows[seen]], depth_n[seen], terms_nc[seen], tile_n[seen], n_halvings))
                 total[..., columns] += test(part_np if len(seen) == len(rows) else part_np[seen])
-        return Pairs(*total)
+        return PairSums(*total)
 
 
 def _terms(covariates_nc: np.ndarray) -> np.ndarray:
@@ -144,7 +152,7 @@ def _steady_sizes(slides: _Slides, total_p: np.ndarray) -> np.ndarray | None:
     return size_n
 
 
-def _spatial_spread(pairs: Pairs, total_p: np.ndarray) -> np.ndarray:
+def _spatial_spread(pairs: PairSums, total_p: np.ndarray) -> np.ndarray:
     """In proportion to an upper bound on the squared coefficient of variation over space."""
     per_pair_s = 0.5 ** np.arange(N_SCALES)
     return per_pair_s @ (pairs.product + 2 * np.sqrt(pairs.variance)) / total_p**2

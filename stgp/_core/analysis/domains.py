@@ -1,128 +1,218 @@
 """Tissue domains: the consensus of many Gaussian mixtures, with borders redrawn under a Potts prior.
 
-One mixture has many local optima, and which it finds changes with the seed and the number of columns.
+One mixture has many local optima, and which it finds changes with the seed and the number of columns. The mixtures
+are scikit-learn's, with one covariance for all components.
 """
 
-from typing import Any
+import warnings
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 
-from stgp._core.analysis.mixture import Mixture, estimate, fit_mixture, merged, normalised
+from stgp._core.analysis.settings import DomainSettings
 from stgp._core.gp.neighbours import SpotFinder
 
-_N_NEIGHBOURS = 6
-_N_TRAINING, _N_PICKING = 10_000, 3000
-_COLUMN_SHARES, _N_STARTS, _N_KEPT = (0.45, 0.55, 0.7, 1), 4, 3
-_N_SPARE, _STEPS_A_MERGE = 7, 8
-_RIDGE = 3e-5  # of the total variance: directions with less are not worth a domain
-_POTTS_STRENGTH, _POTTS_STEPS = 8.0, 15
-_MAX_DOMAINS, _PRICE = 20, 0.45
+if TYPE_CHECKING:
+    from sklearn.mixture import GaussianMixture
+
+_DEFAULTS = DomainSettings()
+
+
+class _Components(NamedTuple):
+    weight_k: np.ndarray
+    mean_kj: np.ndarray
+    covariance_jj: np.ndarray
 
 
 def find_domains(
-    tissue_nj: np.ndarray, position_nd: np.ndarray, library_n: np.ndarray, n_domains: int | None, seed: int
+    tissue_nj: np.ndarray,
+    position_nd: np.ndarray,
+    library_n: np.ndarray,
+    n_domains: int | None,
+    seed: int,
+    settings: DomainSettings = _DEFAULTS,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each spot's domain, and its probability times the share of the mixtures' votes that agree with it."""
     random = np.random.default_rng(seed)
     tissue_nj = tissue_nj - tissue_nj.mean(0, dtype=np.float64)
     tissue_nj /= np.sqrt(tissue_nj.var(0).sum())
-    around_nn = neighbour_mean(position_nd, library_n)
-    smooth_nj = (tissue_nj + _N_NEIGHBOURS * (around_nn @ tissue_nj)) / (1 + _N_NEIGHBOURS)
-    if len(smooth_nj) < 10 * (n_domains or 2):  # averaging would leave too few distinct rows
+    neighbours_nn = neighbour_mean(position_nd, library_n, settings.n_neighbours)
+    smooth_nj = (tissue_nj + settings.n_neighbours * (neighbours_nn @ tissue_nj)) / (1 + settings.n_neighbours)
+    # On a tiny slide, averaging would leave too few distinct rows.
+    if len(smooth_nj) < settings.min_spots_per_component * (n_domains or 2):
         smooth_nj = tissue_nj
-    training_sj = smooth_nj[random.permutation(len(smooth_nj))[: max(_N_TRAINING, n_domains or 0)]]
-    n_domains = n_domains or _pick_number(training_sj[:_N_PICKING], random)
+    training_sj = smooth_nj[random.permutation(len(smooth_nj))[: max(settings.n_training_spots, n_domains or 0)]]
+    n_domains = n_domains or _pick_number(training_sj[: settings.n_picking_spots], random, settings)
     if n_domains == 1:
         return np.zeros(len(tissue_nj), dtype=np.int64), np.ones(len(tissue_nj))
 
-    members = []
-    for share in _COLUMN_SHARES:
-        columns = slice(int(np.ceil(share * training_sj.shape[1])))
-        members += _mixtures(training_sj[:, columns], n_domains, _N_STARTS, random)[:_N_KEPT]
-    votes_sm = np.vstack([*(member.shares(training_sj) for member in members), 1e-3 * training_sj.T]).T
-    consensus_ks = _k_means(votes_sm, n_domains, random, n_starts=6)
-    share_kn = fit_mixture(training_sj, consensus_ks, _RIDGE).shares(smooth_nj)
-    share_kn = _redraw_borders(tissue_nj, _fill_empty(share_kn), around_nn)
-    domain_n = share_kn.argmax(0)
-    agreed_n = sum(_agreement(member.shares(smooth_nj), domain_n) for member in members) / len(members)
-    return domain_n, agreed_n * share_kn.max(0)
+    voters = _fit_voters(training_sj, n_domains, random, settings)
+    # A trace of the rows themselves tells apart spots that get the same votes.
+    votes_sm = np.hstack([*(_probabilities(voter, training_sj) for voter in voters), 1e-3 * training_sj])
+    consensus_sk = _k_means(votes_sm, n_domains, settings.n_consensus_starts, random, settings)
+    start = _components(training_sj, consensus_sk, settings)
+    consensus = _run_em(training_sj, start, settings.max_em_steps, settings.consensus_tolerance, settings)
+    probability_nk = _fill_empty_domains(_probabilities(consensus, smooth_nj))
+    probability_nk = _redraw_borders(tissue_nj, probability_nk, neighbours_nn, settings)
+    domain_n = probability_nk.argmax(1)
+    agreement_n = sum(_agreement(_probabilities(voter, smooth_nj), domain_n) for voter in voters) / len(voters)
+    return domain_n, agreement_n * probability_nk.max(1)
 
 
-def neighbour_mean(position_nd: np.ndarray, library_n: np.ndarray) -> Any:
+def neighbour_mean(position_nd: np.ndarray, library_n: np.ndarray, n_neighbours: int = _DEFAULTS.n_neighbours) -> Any:
     """The sparse matrix that averages over each spot's nearest others on its slide."""
     import scipy.sparse as sp
 
     places = torch.tensor(position_nd), torch.tensor(library_n).unique(return_inverse=True)[1]
-    index_nk = SpotFinder(*places).nearest(*places, _N_NEIGHBOURS + 1)[0].numpy()
+    index_nk = SpotFinder(*places).nearest(*places, n_neighbours + 1)[0].numpy()
     own_n1 = np.arange(len(index_nk))[:, None]
     # At a repeated position, the spot itself need not come first.
     index_nk = np.where(index_nk[:, 1:] == own_n1, index_nk[:, :1], index_nk[:, 1:])
     index_e = np.where(index_nk < 0, own_n1, index_nk).ravel()
-    indptr = np.arange(0, len(index_e) + 1, _N_NEIGHBOURS)
-    return sp.csr_array((np.full(len(index_e), 1 / _N_NEIGHBOURS), index_e, indptr), shape=(len(own_n1),) * 2)
+    indptr = np.arange(0, len(index_e) + 1, n_neighbours)
+    return sp.csr_array((np.full(len(index_e), 1 / n_neighbours), index_e, indptr), shape=(len(own_n1),) * 2)
 
 
-def _k_means(rows_nj: np.ndarray, k: int, random: np.random.Generator, n_starts: int = 1) -> np.ndarray:
-    from sklearn.cluster import KMeans
-
-    label_n = KMeans(k, n_init=n_starts, max_iter=20, random_state=random.integers(2**31)).fit_predict(rows_nj)
-    return (label_n == np.arange(k)[:, None]).astype(np.float64)
-
-
-def _descent(rows_nj: np.ndarray, most: int, fewest: int, start: int, random: np.random.Generator) -> list[Mixture]:
-    """Mixtures of `fewest` components and up, by merging from too many: EM from the right number often sticks.
-
-    Successive starts see the columns half whitened, whitened, and at their own scale.
-    """
-    n_first = max(most, min(most + _N_SPARE, len(rows_nj) // 10))
-    share_kn = _k_means(rows_nj / (rows_nj.var(0) + _RIDGE) ** ((start + 1) % 3 / 4), n_first, random)
-    found = []
-    for _ in range(n_first - fewest):
-        found.append(fit_mixture(rows_nj, share_kn, _RIDGE, _STEPS_A_MERGE))
-        share_kn = merged(found[-1], rows_nj)
-    return [fit_mixture(rows_nj, share_kn, _RIDGE), *found[::-1]][: most - fewest + 1]
+def _fit_voters(
+    rows_nj: np.ndarray, n_domains: int, random: np.random.Generator, settings: DomainSettings
+) -> list["GaussianMixture"]:
+    voters = []
+    for fraction in settings.column_fractions:
+        leading_nj = np.ascontiguousarray(rows_nj[:, : int(np.ceil(fraction * rows_nj.shape[1]))])
+        mixtures = [
+            _fit_by_merging(leading_nj, n_domains, n_domains, power, random, settings)[0]
+            for power in settings.whitening_powers
+        ]
+        voters += sorted(mixtures, key=lambda mixture: -mixture.lower_bound_)[: settings.n_voters]
+    return voters
 
 
-def _mixtures(rows_nj: np.ndarray, k: int, n_starts: int, random: np.random.Generator) -> list[Mixture]:
-    """Best first."""
-    rows_nj = np.ascontiguousarray(rows_nj)
-    return sorted((_descent(rows_nj, k, k, start, random)[0] for start in range(n_starts)), key=lambda m: -m.score)
-
-
-def _pick_number(rows_nj: np.ndarray, random: np.random.Generator) -> int:
-    """The knee of the log-likelihood per spot: a domain must add more than the average one does, and a least price.
+def _pick_number(rows_nj: np.ndarray, random: np.random.Generator, settings: DomainSettings) -> int:
+    """The knee of the log-likelihood per spot: a further domain must add more than the average one does.
 
     BIC would take neighbouring spots for independent evidence, and never stop.
     """
-    most = int(np.clip(len(rows_nj) // 20, 2, _MAX_DOMAINS))
-    score_k = np.max([[m.score for m in _descent(rows_nj, most, 2, start, random)] for start in range(3)], axis=0)
-    price = max(_PRICE, (score_k[-1] - score_k[0]) / (_MAX_DOMAINS - 2))
-    return 2 + int((score_k - price * np.arange(len(score_k))).argmax())
+    most = int(np.clip(len(rows_nj) // (2 * settings.min_spots_per_component), 2, settings.max_picked_domains))
+    starts = (_fit_by_merging(rows_nj, most, 2, p, random, settings) for p in dict.fromkeys(settings.whitening_powers))
+    score_k = np.max([[mixture.lower_bound_ for mixture in mixtures] for mixtures in starts], axis=0)
+    min_gain = max(settings.min_gain_per_domain, (score_k[-1] - score_k[0]) / (settings.max_picked_domains - 2))
+    return 2 + int((score_k - min_gain * np.arange(len(score_k))).argmax())
 
 
-def _fill_empty(share_kn: np.ndarray) -> np.ndarray:
+def _fit_by_merging(
+    rows_nj: np.ndarray, most: int, fewest: int, whitening: float, random: np.random.Generator, settings: DomainSettings
+) -> list["GaussianMixture"]:
+    """Mixtures of `fewest` to `most` components, found by merging from too many."""
+    n_first = max(most, min(most + settings.n_extra_components, len(rows_nj) // settings.min_spots_per_component))
+    scaled_nj = rows_nj / (rows_nj.var(0) + settings.ridge) ** (whitening / 2)
+    start, mixtures = _components(rows_nj, _k_means(scaled_nj, n_first, 1, random, settings), settings), []
+    for _ in range(n_first - fewest):
+        mixtures.append(
+            mixture := _run_em(rows_nj, start, settings.em_steps_per_merge, settings.voter_tolerance, settings)
+        )
+        start = _merge_cheapest_pair(_Components(mixture.weights_, mixture.means_, mixture.covariances_))
+    mixtures.append(_run_em(rows_nj, start, settings.max_em_steps, settings.voter_tolerance, settings))
+    return mixtures[::-1][: most - fewest + 1]
+
+
+def _k_means(
+    rows_nj: np.ndarray, k: int, n_starts: int, random: np.random.Generator, settings: DomainSettings
+) -> np.ndarray:
+    """The clusters, as probabilities of 0 or 1."""
+    from sklearn.cluster import KMeans
+
+    k_means = KMeans(k, n_init=n_starts, max_iter=settings.k_means_steps, random_state=random.integers(2**31))
+    return np.eye(k)[k_means.fit_predict(rows_nj)]
+
+
+def _components(rows_nj: np.ndarray, probability_nk: np.ndarray, settings: DomainSettings) -> _Components:
+    """The weights, means and pooled covariance of soft clusters."""
+    size_k = probability_nk.sum(0) + 1e-12 * len(rows_nj)
+    mean_kj = probability_nk.T @ rows_nj / size_k[:, None]
+    covariance_jj = (rows_nj.T @ rows_nj - (mean_kj.T * size_k) @ mean_kj) / len(rows_nj)
+    return _Components(size_k / size_k.sum(), mean_kj, covariance_jj + settings.ridge * np.eye(rows_nj.shape[1]))
+
+
+def _run_em(
+    rows_nj: np.ndarray, start: _Components, max_steps: int, tolerance: float, settings: DomainSettings
+) -> "GaussianMixture":
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.mixture import GaussianMixture
+
+    precision_jj = np.linalg.inv(start.covariance_jj)
+    mixture = GaussianMixture(
+        len(start.weight_k),
+        covariance_type="tied",
+        tol=tolerance,
+        reg_covar=settings.ridge,
+        max_iter=max_steps,
+        weights_init=start.weight_k,
+        means_init=start.mean_kj,
+        precisions_init=(precision_jj + precision_jj.T) / 2,
+        random_state=0,
+    )
+    # The steps are cut short on purpose.
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return mixture.fit(rows_nj)
+
+
+def _probabilities(mixture: "GaussianMixture", rows_nj: np.ndarray) -> np.ndarray:
+    return mixture.predict_proba(rows_nj[:, : mixture.n_features_in_])
+
+
+def _merge_cheapest_pair(components: _Components) -> _Components:
+    """Join the two components whose joining loses the least log-likelihood."""
+    weight_k, mean_kj, covariance_jj = components
+    first_e, second_e = np.triu_indices(len(weight_k), 1)
+    first_weight_e, second_weight_e, gap_ej = (
+        weight_k[first_e],
+        weight_k[second_e],
+        mean_kj[first_e] - mean_kj[second_e],
+    )
+    joint_weight_e = first_weight_e + second_weight_e
+    # The pooled covariance gains the pair's scatter, which loses likelihood. The labels lose entropy, which gains some.
+    scatter_e = first_weight_e * second_weight_e / joint_weight_e
+    loss_e = 0.5 * np.log1p(scatter_e * (gap_ej @ np.linalg.inv(covariance_jj) * gap_ej).sum(1))
+    loss_e += sum(weight_e * np.log(weight_e / joint_weight_e) for weight_e in (first_weight_e, second_weight_e))
+    best = loss_e.argmin()
+    pair = [first_e[best], second_e[best]]
+    return _Components(
+        np.append(np.delete(weight_k, pair), joint_weight_e[best]),
+        np.vstack([np.delete(mean_kj, pair, axis=0), np.average(mean_kj[pair], axis=0, weights=weight_k[pair])]),
+        covariance_jj + scatter_e[best] * np.outer(gap_ej[best], gap_ej[best]),
+    )
+
+
+def _fill_empty_domains(probability_nk: np.ndarray) -> np.ndarray:
     """A component that wins no spot gets the one that fits it best, of those that another can spare."""
-    for empty in np.setdiff1d(np.arange(len(share_kn)), share_kn.argmax(0)):
-        label_n = share_kn.argmax(0)
-        spot = np.where(np.bincount(label_n)[label_n] > 1, share_kn[empty], -1).argmax()
-        share_kn[:, spot] = np.arange(len(share_kn)) == empty
-    return share_kn
+    domain_k = np.arange(probability_nk.shape[1])
+    for empty in np.setdiff1d(domain_k, probability_nk.argmax(1)):
+        domain_n = probability_nk.argmax(1)
+        spot = np.where(np.bincount(domain_n)[domain_n] > 1, probability_nk[:, empty], -1).argmax()
+        probability_nk[spot] = domain_k == empty
+    return probability_nk
 
 
-def _redraw_borders(tissue_nj: np.ndarray, share_kn: np.ndarray, around_nn: Any) -> np.ndarray:
-    """Mean-field EM on the rows as they were before averaging, which blurs borders. No domain is let vanish."""
-    second_jj = tissue_nj.T @ tissue_nj / len(tissue_nj)
-    for _ in range(_POTTS_STEPS):
-        log_kn = estimate(tissue_nj, second_jj, share_kn, _RIDGE).log_density(tissue_nj)
-        proposed_kn = normalised(log_kn + _POTTS_STRENGTH * (around_nn @ share_kn.T).T)[0]
-        if not np.bincount(proposed_kn.argmax(0), minlength=len(share_kn)).all():
+def _redraw_borders(
+    tissue_nj: np.ndarray, probability_nk: np.ndarray, neighbours_nn: Any, settings: DomainSettings
+) -> np.ndarray:
+    """Mean-field EM on the rows before averaging, which blurs borders. It stops before any domain would vanish."""
+    from scipy.special import softmax
+
+    for _ in range(settings.potts_steps):
+        _, mean_kj, covariance_jj = _components(tissue_nj, probability_nk, settings)
+        # With one covariance, the log densities differ only by a linear function. The neighbours replace the weights.
+        slope_jk = np.linalg.solve(covariance_jj, mean_kj.T)
+        log_density_nk = tissue_nj @ slope_jk - 0.5 * (mean_kj.T * slope_jk).sum(0)
+        proposed_nk = softmax(log_density_nk + settings.potts_strength * (neighbours_nn @ probability_nk), axis=1)
+        if not np.bincount(proposed_nk.argmax(1), minlength=len(mean_kj)).all():
             break
-        share_kn = proposed_kn
-    return share_kn
+        probability_nk = proposed_nk
+    return probability_nk
 
 
-def _agreement(share_kn: np.ndarray, domain_n: np.ndarray) -> np.ndarray:
-    """Each component votes for the domain that holds most of it. How much of each spot's vote is for its own?"""
-    domain_k = np.array([np.bincount(domain_n, share_n).argmax() for share_n in share_kn])
-    return (share_kn * (domain_k[:, None] == domain_n)).sum(0).clip(0, 1)
+def _agreement(probability_nk: np.ndarray, domain_n: np.ndarray) -> np.ndarray:
+    """The share of each spot's vote that is for its own domain. A component votes for the one that holds most of it."""
+    domain_k = np.array([np.bincount(domain_n, probability_n).argmax() for probability_n in probability_nk.T])
+    return (probability_nk * (domain_n[:, None] == domain_k)).sum(1).clip(0, 1)

@@ -1,21 +1,28 @@
-"""Nested tiles of a slide, each holding about the same mass."""
+"""Nested tiles of a slide, each holding about the same information."""
 
 import numpy as np
 
-_MIN_SPOTS, _MAX_HALVINGS = 4, 13
+from stgp._core.analysis.settings import SpatialTestSettings
+
+_DEFAULTS = SpatialTestSettings()
 
 
-def tile(position_nd: np.ndarray, mass_n: np.ndarray) -> tuple[np.ndarray, int]:
+def tile(
+    position_nd: np.ndarray, information_n: np.ndarray, settings: SpatialTestSettings = _DEFAULTS
+) -> tuple[np.ndarray, int]:
     """Each spot's finest tile, and the number of halvings. Tiles 2k and 2k + 1 are the halves of a coarser one."""
-    n_halvings = int(np.clip(np.log2(max(len(mass_n), 1) / _MIN_SPOTS), 1, _MAX_HALVINGS))
-    tile_n = np.zeros(len(mass_n), dtype=np.int64)
+    n_halvings = int(
+        np.clip(np.log2(max(len(information_n), 1) / settings.min_spots_per_tile), 1, settings.max_halvings)
+    )
+    tile_n = np.zeros(len(information_n), dtype=np.int64)
     for halving in range(n_halvings):
         n_tiles = 2**halving
         along_n = _along_longest_axis(position_nd, tile_n, n_tiles)
+        # The fraction stays within ±0.5, so this sorts by tile and then along its axis.
         order_n = np.argsort(tile_n + along_n / (2.1 * np.abs(along_n).max() + 1e-300), kind="stable")
-        mass_b = np.bincount(tile_n, mass_n, n_tiles)
-        middle_b = mass_b.cumsum() - mass_b / 2
-        before_n = mass_n[order_n].cumsum() - mass_n[order_n] / 2
+        information_b = np.bincount(tile_n, information_n, n_tiles)
+        middle_b = information_b.cumsum() - information_b / 2
+        before_n = information_n[order_n].cumsum() - information_n[order_n] / 2
         tile_n[order_n] = 2 * tile_n[order_n] + (before_n > middle_b[tile_n[order_n]] * (1 + 1e-12))
     return tile_n, n_halvings
 

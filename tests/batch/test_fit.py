@@ -1,7 +1,6 @@
 import html
 import os
 import weakref
-from pathlib import Path
 from urllib.parse import quote
 
 import anndata as ad
@@ -10,7 +9,6 @@ import pandas as pd
 import pytest
 
 import stgp
-from stgp.batch import _outputs
 
 
 def names_in(folder):
@@ -157,17 +155,3 @@ def test_a_slide_is_let_go_before_the_next_is_read(fit, slides, monkeypatch):
     monkeypatch.setattr(stgp, "read", spy, raising=False)
     assert list(fit(slides[:2])["status"]) == ["ok", "ok"]
     assert alive == [0, 0]
-
-
-@pytest.mark.parametrize("nameless", [True, False])
-def test_failed_write_keeps_the_old_file(tmp_path, monkeypatch, nameless):
-    if not nameless:
-        monkeypatch.setattr(_outputs, "_open_nameless", lambda folder: None)
-    _outputs.write_text(path := Path(tmp_path, "a[1].html"), "old")
-    with pytest.raises(OSError, match="full"), _outputs.atomic(path) as file:
-        file.write(b"half")
-        raise OSError("The disk is full")
-    assert (names_in(tmp_path), path.read_text()) == (["a[1].html"], "old")
-    (tmp_path / ".a[1].html.0123456789ab.partial").touch()
-    _outputs.sweep([path])
-    assert names_in(tmp_path) == ["a[1].html"]

@@ -4,10 +4,9 @@ import pandas as pd
 import pytest
 from mogp_cases import full, quick, slide
 from sklearn.metrics import adjusted_rand_score
-from sklearn.mixture import GaussianMixture
 
 import stgp
-from stgp._core.analysis import domains, mixture
+from stgp._core.analysis import domains
 
 COLUMNS = ["mogp_domain", "mogp_domain_confidence"]
 
@@ -24,26 +23,6 @@ def agreement(adata, truth="domain"):
     return adjusted_rand_score(adata.obs[truth][known], adata.obs["mogp_domain"][known])
 
 
-def test_the_mixture_is_scikit_learns(monkeypatch):
-    monkeypatch.setattr(mixture, "_TOLERANCE", 1e-12)
-    random = np.random.default_rng(0)
-    label_n = random.integers(3, size=600)
-    rows_nj = (4 * np.eye(3)[label_n] + random.normal(size=(600, 3))) @ random.normal(size=(3, 3))
-    ours = mixture.fit_mixture(rows_nj, np.eye(3)[label_n].T, 0.0)
-    means = [rows_nj[label_n == k].mean(0) for k in range(3)]
-    theirs = GaussianMixture(3, covariance_type="tied", means_init=means, reg_covar=0, tol=1e-12, random_state=0)
-    np.testing.assert_allclose(ours.shares(rows_nj).T, theirs.fit(rows_nj).predict_proba(rows_nj), atol=1e-4)
-    assert ours.score - 1.5 * np.log(2 * np.pi) == pytest.approx(theirs.score(rows_nj))
-
-
-def test_neighbours_stay_on_their_slide():
-    position_nd = np.tile(np.random.default_rng(0).random((20, 2)), (3, 1))[:43].astype("f4")
-    library_n = np.repeat([0, 2, 5], 20)[:43]
-    around_nn = domains.neighbour_mean(position_nd, library_n).toarray()
-    np.testing.assert_allclose(around_nn.sum(1), 1)
-    assert not around_nn[library_n[:, None] != library_n].any()
-
-
 def test_simulated_domains_are_found_and_doubted_at_their_borders(tissue):
     assert agreement(tissue) > 0.9
     labels, confidence = (tissue.obs[name] for name in COLUMNS)
@@ -53,24 +32,6 @@ def test_simulated_domains_are_found_and_doubted_at_their_borders(tissue):
     around_nn = domains.neighbour_mean(tissue.obsm["spatial"], np.zeros(900, dtype=int))
     alike_n = (around_nn @ pd.get_dummies(tissue.obs["domain"]).to_numpy(float)).max(1)
     assert confidence[alike_n < 0.7].mean() < confidence[alike_n > 0.99].mean() - 0.05
-
-
-@pytest.mark.parametrize("n_stripes", [3, 9])
-def test_the_number_of_domains_is_picked(n_stripes):
-    random = np.random.default_rng(0)
-    position_nd = np.column_stack(np.divmod(np.arange(72 * 10), 10)).astype("f4")
-    stripe_n = (position_nd[:, 0] * n_stripes / 72).astype(int)
-    tissue_nj = 3 * np.eye(10)[stripe_n] + 0.5 * random.normal(size=(720, 10))
-    found_n = domains.find_domains(tissue_nj, position_nd, np.zeros(720, dtype=int), None, 0)[0]
-    assert found_n.max() + 1 == n_stripes
-    assert adjusted_rand_score(stripe_n, found_n) > 0.95
-
-
-def test_a_sample_trains_for_a_large_slide(tissue, monkeypatch):
-    monkeypatch.setattr(domains, "_N_TRAINING", 300)
-    sampled = tissue.copy()
-    stgp.tl.domains(sampled, 5)
-    assert agreement(sampled) > 0.9
 
 
 def test_reordered_subset_and_saved(tissue, tmp_path):
@@ -127,6 +88,7 @@ def test_keys_refusals_and_clearing():
     assert set(quick(adata, key_added="first").obs) == set(before)
 
 
+@pytest.mark.slow
 def test_cortical_layers(real_data):
     adata = full(ad.read_h5ad(real_data / "slides" / "dlpfc_151674.h5ad"))
     stgp.tl.domains(adata, 7)

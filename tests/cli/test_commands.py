@@ -18,7 +18,7 @@ from PIL import Image
 import stgp
 from stgp._cli import main
 
-DATA = Path(__file__).parents[1] / "data"
+DATA = Path(__file__).parents[2] / "data"
 
 
 def run(*arguments):

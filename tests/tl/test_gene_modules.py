@@ -3,10 +3,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from mogp_cases import full, quick, slide
-from sklearn.metrics import adjusted_rand_score, silhouette_score
+from sklearn.metrics import adjusted_rand_score
 
 import stgp
-from stgp._core.analysis.modules import silhouette
 
 COLUMNS = ["mogp_module", "mogp_module_loading"]
 
@@ -34,15 +33,6 @@ def fitted():
     adata = full(planted(), size_factor=None)
     stgp.tl.gene_modules(adata)
     return adata
-
-
-def test_the_silhouette_is_scikit_learns():
-    random = np.random.default_rng(0)
-    module_p = np.append(random.integers(3, size=59), 3)
-    direction_pj = np.eye(4)[module_p] + random.normal(0, 0.5, (60, 4))
-    direction_pj /= np.linalg.norm(direction_pj, axis=1, keepdims=True)
-    expected = silhouette_score(direction_pj, module_p, metric="cosine")
-    assert silhouette(direction_pj, np.ones(60), module_p) == pytest.approx(expected)
 
 
 def test_planted_modules_their_number_scores_and_loadings(fitted):
