@@ -137,8 +137,11 @@ def test_empty_spots_and_odd_genes():
     assert var.iloc[0].isna().all()
     assert np.isfinite(var.iloc[1:].to_numpy()).all()
     assert var["mogp_spatial_pval"].iloc[1] > 0.5
-    alone = scored(adata[:, [4]].copy(), n_latent=1).var
-    assert alone[COLUMNS].to_numpy().tolist() == [[0, 1, 1]]
+    # A lone gene is not its own size factor, which would explain all of its pattern.
+    with pytest.warns(UserWarning, match="no size factor"):
+        alone = scored(adata[:, [4]].copy(), n_latent=1).var
+    among_others = scored(adata, size_factor=None).var.iloc[[4]]
+    pd.testing.assert_frame_equal(alone[COLUMNS[:2]], among_others[COLUMNS[:2]])
 
 
 def test_refusals_and_clearing(small):
