@@ -6,7 +6,7 @@ python benchmarks/biology.py [domains calibration power ranking scale] --data FO
 import argparse
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import anndata as ad
@@ -25,7 +25,13 @@ def read(data: Path, name: str) -> ad.AnnData:
     return ad.read_h5ad(data / "slides" / f"{name}.h5ad")
 
 
-def barely_fit(adata: ad.AnnData) -> ad.AnnData:
+def cpu_seconds(tool: Callable[..., object], *arguments: object, **options: object) -> float:
+    start = time.process_time()
+    tool(*arguments, **options)
+    return time.process_time() - start
+
+
+def fit_one_epoch(adata: ad.AnnData) -> ad.AnnData:
     """The spatial test reads nothing that training learns."""
     abundant = adata.var_names[np.argsort(-np.asarray(adata.X.sum(0)).ravel())[:8]]
     return stgp.tl.fit_mogp(adata, genes=abundant, n_latent=2, max_epochs=1, progress=False, copy=True)
@@ -45,15 +51,23 @@ def morans_i(adata: ad.AnnData) -> pd.DataFrame:
 
 
 def domains(args: argparse.Namespace) -> Table:
-    yield "slide", "domains", "ARI for each seed", "mean"
+    yield "slide", "domains", "ARI for each seed", "mean", "CPU seconds: domains over fit"
     for name in args.slides or ("dlpfc_151673", "dlpfc_151674", "both", "osmfish_cortex"):
         adata = read(args.data, name)
         known, n_domains, scores = adata.obs["label"].notna(), adata.obs["label"].nunique(), []
+        fit_seconds = domain_seconds = 0.0
         for seed in range(args.seeds):
-            stgp.tl.fit_mogp(adata, library_key="slide" if name == "both" else None, rng=seed, progress=False)
-            stgp.tl.domains(adata, n_domains, rng=seed)
+            library_key = "slide" if name == "both" else None
+            fit_seconds += cpu_seconds(stgp.tl.fit_mogp, adata, library_key=library_key, rng=seed, progress=False)
+            domain_seconds += cpu_seconds(stgp.tl.domains, adata, n_domains, rng=seed)
             scores.append(adjusted_rand_score(adata.obs["label"][known], adata.obs["mogp_domain"][known]))
-        yield name, n_domains, ", ".join(f"{s:.3f}" for s in scores), np.mean(scores)
+        yield (
+            name,
+            n_domains,
+            ", ".join(f"{s:.3f}" for s in scores),
+            np.mean(scores),
+            f"{domain_seconds / fit_seconds:.1f}",
+        )
 
 
 def calibration(args: argparse.Namespace) -> Table:
@@ -62,7 +76,7 @@ def calibration(args: argparse.Namespace) -> Table:
         adata, p, n_called, n_moran = read(args.data, name), [], 0, 0
         for seed in range(args.seeds):
             adata.obsm["spatial"] = np.random.default_rng(seed).permutation(adata.obsm["spatial"])
-            stgp.tl.spatial_genes(fitted := barely_fit(adata))
+            stgp.tl.spatial_genes(fitted := fit_one_epoch(adata))
             p.append(fitted.var["mogp_spatial_pval"].dropna().to_numpy())
             n_called += int((fitted.var["mogp_spatial_qval"] < 0.05).sum())
             n_moran += int((morans_i(adata)["pval_norm_fdr_bh"] < 0.05).sum())
@@ -76,7 +90,7 @@ def power(args: argparse.Namespace) -> Table:
     for size in ((2000, 200, 600), (1000, 500, 1500), (10_000, 200, 100)):
         found = []
         for seed in range(args.seeds):
-            adata = barely_fit(stgp.datasets.simulate(*size[:2], depth=size[2], rng=seed))
+            adata = fit_one_epoch(stgp.datasets.simulate(*size[:2], depth=size[2], rng=seed))
             stgp.tl.spatial_genes(adata)
             truth = adata.var["spatial"]
             calls = adata.var["mogp_spatial_qval"] < 0.05, morans_i(adata)["pval_norm_fdr_bh"] < 0.05
@@ -93,7 +107,7 @@ def ranking(args: argparse.Namespace) -> Table:
         "st_mob": {"SpatialDE": bulb["g"][bulb["qval"] < 0.05]},
     }
     for name, lists in references.items():
-        stgp.tl.spatial_genes(adata := barely_fit(read(args.data, name)))
+        stgp.tl.spatial_genes(adata := fit_one_epoch(read(args.data, name)))
         var = adata.var.assign(moran=morans_i(adata)["I"]).dropna(subset=["mogp_spatial_score", "moran"])
         called = var["mogp_spatial_qval"] < 0.05
         for source, genes in lists.items():
@@ -108,9 +122,7 @@ def scale(args: argparse.Namespace) -> Table:
         adata, seconds = stgp.datasets.simulate(n_obs, 60, depth=30), []
         stgp.tl.fit_mogp(adata, max_epochs=1, progress=False)
         for tool, arguments in ((stgp.tl.spatial_genes, ()), (stgp.tl.domains, (10,)), (stgp.tl.gene_modules, ())):
-            start = time.process_time()
-            tool(adata, *arguments)
-            seconds.append(f"{time.process_time() - start:.1f}")
+            seconds.append(f"{cpu_seconds(tool, adata, *arguments):.1f}")
         yield f"{n_obs:,} x 60", f"{adata.X.nnz:,}", *seconds
 
 

@@ -28,25 +28,25 @@ def draw(adata: AnnData, predicted: AnnData) -> Figure:
     axes = figure.subplots(2, 4)
     depth_n = (adata.obs["true_size_factor"] / adata.obs["true_size_factor"].median()).to_numpy()
 
-    def row(cells: np.ndarray, layers: list[Layer]) -> None:
+    def draw_row(cells: np.ndarray, layers: list[Layer]) -> None:
         artists = [tissue.draw(cell, tissue.panels[0], layer) for cell, layer in zip(cells, layers, strict=True)]
         layers[-1].scale.explain(artists[-1], [cells[-1]])
 
-    for cells, gene in zip(axes[:, :3], _showcase(adata, depth_n), strict=True):
+    for cells, gene in zip(axes[:, :3], _genes_to_show(adata, depth_n), strict=True):
         column = adata[:, gene]
         maps = {"counts": column.X.toarray(), "fitted": predicted[:, gene].X, "truth": column.layers["true_mean"]}
         values = {name: np.ravel(value) / depth_n for name, value in maps.items()}
         scale = Scale.continuous(values["counts"], "counts at median depth", limits=(0, 1.1 * values["truth"].max()))
-        row(cells, [Layer(f"{gene}: {name}", value, scale) for name, value in values.items()])
+        draw_row(cells, [Layer(f"{gene}: {name}", value, scale) for name, value in values.items()])
 
     sd_n = adata.obs["mogp_uncertainty"].to_numpy()
-    row(axes[0, 3:], [Layer("domains found", *Scale.of_column(adata.obs["mogp_domain"], "", {}))])
-    row(axes[1, 3:], [Layer("uncertainty", sd_n, Scale.continuous(sd_n, "sd of log expression", SD_COLOURS))])
+    draw_row(axes[0, 3:], [Layer("domains found", *Scale.of_column(adata.obs["mogp_domain"], "", {}))])
+    draw_row(axes[1, 3:], [Layer("uncertainty", sd_n, Scale.continuous(sd_n, "sd of log expression", SD_COLOURS))])
     figure.suptitle(f"stgp on a simulated slide of {adata.n_obs:,} spots and {adata.n_vars} genes", fontsize="x-large")
     return figure
 
 
-def _showcase(adata: AnnData, depth_n: np.ndarray) -> list[str]:
+def _genes_to_show(adata: AnnData, depth_n: np.ndarray) -> list[str]:
     """Two genes of about a count a spot, whose true patterns are strong and unlike each other."""
     truth = pd.DataFrame(np.log(adata.layers["true_mean"] / depth_n[:, None]), columns=adata.var_names)
     truth = truth.loc[:, np.exp(truth).mean().between(1, 3)]

@@ -1,4 +1,4 @@
-"""`stgp fit`: flags in, `stgp.batch.fit`, an exit status out."""
+"""`stgp fit`: passes its flags to `stgp.batch.fit`, and sets the exit status."""
 
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ _PATH = click.Path(path_type=Path)
 _COUNT = click.IntRange(min=1)
 
 
-def _names(ctx: click.Context, param: click.Parameter, value: str | None) -> list[str] | None:
+def _split_at_commas(ctx: click.Context, param: click.Parameter, value: str | None) -> list[str] | None:
     return None if value is None else [name.strip() for name in value.split(",") if name.strip()]
 
 
@@ -40,11 +40,15 @@ def _number_or(*words: str) -> Any:
 @click.option("--no-calibration", is_flag=True, help="Skip the second, held-out fit; about twice as fast.")
 @click.option("--quiet", "-q", is_flag=True, help="Print only failures.")
 @click.option("--layer", metavar="NAME", help="Layer with the raw counts.  [default: X]")
-@click.option("--genes", metavar="A,B,...", callback=_names, help="Genes to fit, or 'all'.  [default: up to 3,000]")
+@click.option(
+    "--genes", metavar="A,B,...", callback=_split_at_commas, help="Genes to fit, or 'all'.  [default: up to 3,000]"
+)
 @click.option("--spatial-key", metavar="NAME", help="obsm entry with the coordinates.  [default: spatial]")
 @click.option("--library-key", metavar="COLUMN", help="obs column naming the slide, if a file holds several.")
 @click.option("--no-library-offsets", is_flag=True, help="Keep differences between slides as signal.")
-@click.option("--covariates", metavar="A,B,...", callback=_names, help="obs columns whose effects are taken out.")
+@click.option(
+    "--covariates", metavar="A,B,...", callback=_split_at_commas, help="obs columns whose effects are taken out."
+)
 @click.option("--size-factor", metavar="COLUMN", help="An obs column, 'none' or 'auto'.  [default: auto]")
 @click.option("--observed", metavar="LAYER", help="Boolean layer; False entries are left out of the fit.")
 @click.option("--likelihood", type=click.Choice(["zinb", "nb", "poisson", "gaussian"]), help="[default: zinb]")

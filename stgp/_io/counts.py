@@ -9,7 +9,7 @@ import pandas as pd
 import scipy.sparse as sp
 
 from stgp._io.files import InputError
-from stgp._io.table import Table
+from stgp._io.table import ColumnTable
 from stgp._io.text import clean, first_rows, read_blocks, to_numbers
 
 _BLOCK_CHARACTERS = 2**20
@@ -35,10 +35,12 @@ class CountTable:
     def transposed(self) -> "CountTable":
         return replace(self, codes=self.codes.T.tocsr(), rows=self.columns, columns=self.rows, is_transposed=True)
 
-    def table(self, is_wanted: np.ndarray) -> Table:
+    def table(self, is_wanted: np.ndarray) -> ColumnTable:
         """A few columns, as text."""
         cells = self.texts[self.codes[:, is_wanted].toarray()]
-        return Table(self.path, pd.DataFrame(cells, columns=self.columns[is_wanted], dtype=object), self.separator)
+        return ColumnTable(
+            self.path, pd.DataFrame(cells, columns=self.columns[is_wanted], dtype=object), self.separator
+        )
 
     def matrix(self, is_wanted: np.ndarray) -> sp.csr_matrix:
         codes = self.codes if is_wanted.all() else self.codes[:, is_wanted]

@@ -198,7 +198,7 @@ def _names_for(matrix: _File, found: list[_File]) -> dict[str, Path]:
 
 
 def _companions(prefix: str, found: list[_File], *, alone: bool) -> dict[str, Path]:
-    """Positions and images. All Visium slides share their barcodes, so another prefix's would join without a sign."""
+    """Positions and images. Another prefix's are never used: Visium slides share barcodes, so they would match."""
     files = {}
     for role in (*_PLACES, "scalefactors", "hires", "lowres", "aggregation"):
         candidates = [file for file in found if file.role == role]

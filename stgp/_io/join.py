@@ -5,10 +5,10 @@ from pathlib import Path
 import pandas as pd
 
 from stgp._io.files import InputError
-from stgp._io.table import Table
+from stgp._io.table import ColumnTable
 
 
-def rows_for(spots: pd.Index, counts_file: Path, table: Table, id_column: str) -> Table:
+def rows_for(spots: pd.Index, counts_file: Path, table: ColumnTable, id_column: str) -> ColumnTable:
     """The table's row for each spot. It may have rows for other spots too."""
     if spots.has_duplicates:
         raise InputError(

@@ -21,7 +21,7 @@ TABLE_KINDS = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods")
 
 
 @dataclass(frozen=True)
-class Source:
+class SlideSource:
     """A slide that has been found and not yet read. `inputs` are the files and stores that `load` depends on."""
 
     inputs: tuple[Path, ...]
@@ -72,7 +72,7 @@ def read(path: PathLike, *, bin_size: int | None = None, coordinates: PathLike |
     return locate(path, bin_size=bin_size, coordinates=coordinates).load()
 
 
-def locate(path: PathLike, *, bin_size: int | None = None, coordinates: PathLike | None = None) -> Source:
+def locate(path: PathLike, *, bin_size: int | None = None, coordinates: PathLike | None = None) -> SlideSource:
     check_count("bin_size", bin_size, optional=True)
     path = _existing(path)
     is_table = path.is_file() and kind_of(path) in TABLE_KINDS
@@ -83,21 +83,21 @@ def locate(path: PathLike, *, bin_size: int | None = None, coordinates: PathLike
         files = find_run(path, bin_size)
         is_xenium = "cells" in files and "positions" not in files
         load = partial(read_xenium, files) if is_xenium else partial(read_visium, files, slide_name(path))
-        return Source(tuple(files.values()), load)
+        return SlideSource(tuple(files.values()), load)
     if bin_size is not None:
         raise InputError(f"{path} has no bins. bin_size is for Visium HD's binned_outputs.")
     if is_table:
         if coordinates is None:
             raise InputError(f"{path} is taken for a table of counts, which needs a table of coordinates. Give one.")
-        return Source((path, _existing(coordinates)), partial(read_two_tables, path, _existing(coordinates)))
+        return SlideSource((path, _existing(coordinates)), partial(read_two_tables, path, _existing(coordinates)))
     if path.is_dir():
         table = stores.find_table(path)
         store = table.parent.parent
         elements = [store / kind for kind in ("shapes", "labels", "points") if stores.is_zarr(store / kind)]
         needed = [] if (table / "obsm" / "spatial").exists() else elements
-        return Source((table, *needed), partial(stores.read_zarr, table))
+        return SlideSource((table, *needed), partial(stores.read_zarr, table))
     if path.suffix.lower() == ".h5ad":
-        return Source((path,), partial(stores.read_h5ad, path))
+        return SlideSource((path,), partial(stores.read_h5ad, path))
     remedy = "Unpack it first." if path.suffix.lower() in (".gz", ".zip", ".tar", ".tgz") else ""
     raise InputError(
         f"{path} is not a run's folder, an .h5ad file, a .zarr store or a CSV or TSV table. {remedy}".strip()

@@ -13,7 +13,7 @@ from stgp._io.text import SEPARATORS, clean, first_rows, read_blocks, to_float, 
 
 
 @dataclass(frozen=True)
-class Table:
+class ColumnTable:
     """From text, the cells are strings and the index holds the line numbers."""
 
     path: Path
@@ -56,11 +56,11 @@ class Table:
         }
         return pd.DataFrame(columns, index=pd.RangeIndex(len(self.cells)))
 
-    def take(self, positions: np.ndarray) -> "Table":
-        return Table(self.path, self.cells.iloc[positions], self.separator)
+    def take(self, positions: np.ndarray) -> "ColumnTable":
+        return ColumnTable(self.path, self.cells.iloc[positions], self.separator)
 
 
-def read_table(path: Path, *choices: Sequence[str], default: Sequence[str] = ()) -> Table:
+def read_table(path: Path, *choices: Sequence[str], default: Sequence[str] = ()) -> ColumnTable:
     """Text or Parquet that has all the columns of one of `choices`. `default` names those of text with no header."""
 
     def is_header(names: Sequence[str]) -> bool:
@@ -71,11 +71,11 @@ def read_table(path: Path, *choices: Sequence[str], default: Sequence[str] = ())
         found = ", ".join(repr(name[:30]) for name in names[:8]) or "nothing"
         return InputError(f"{path} needs a header row with the columns {wanted}, and begins with {found}.")
 
-    def body(separator: str, names: Sequence[str], after_line: int) -> Table:
+    def body(separator: str, names: Sequence[str], after_line: int) -> ColumnTable:
         [rows] = read_blocks(path, separator, len(names), after_line)
         if len(rows.lines) == 0:
             raise InputError(f"{path} has a header and no rows.")
-        return Table(path, pd.DataFrame(rows.texts[rows.codes], rows.lines, list(names), dtype=object), separator)
+        return ColumnTable(path, pd.DataFrame(rows.texts[rows.codes], rows.lines, list(names), dtype=object), separator)
 
     if kind_of(path) == ".parquet":
         with parsing(path), open_file(path) as file:
@@ -83,7 +83,7 @@ def read_table(path: Path, *choices: Sequence[str], default: Sequence[str] = ())
         frame = frame.reset_index(drop=isinstance(frame.index, pd.RangeIndex)).rename(columns=str)
         if not is_header(list(frame.columns)):
             raise lacks_columns(list(frame.columns))
-        return Table(path, frame)
+        return ColumnTable(path, frame)
 
     starts = {separator: first_rows(path, separator) for separator in SEPARATORS}
     for separator, rows in starts.items():

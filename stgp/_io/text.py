@@ -20,7 +20,7 @@ _ROW_END, _NO_SEPARATOR = "\x1e", "\x1f"
 _COULD_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,]\d{3})+")
 
 
-class Rows(NamedTuple):
+class TextRows(NamedTuple):
     """Rows that are not blank. `codes` runs through their cells, as indices into the distinct `texts`."""
 
     codes: np.ndarray
@@ -31,9 +31,9 @@ class Rows(NamedTuple):
     filled_widths: np.ndarray  # without the empty cells at a row's end
 
 
-def _parse(lines: list[str], separator: str, first_line: int) -> Rows:
+def _parse(lines: list[str], separator: str, first_line: int) -> TextRows:
     # pandas reads the cells as one column, with a marker after each row. A DataFrame of 20,000 columns takes several
-    # times as long to build, and would pad a row that is too short without a sign.
+    # times as long to build, and would silently pad a row that is too short.
     marker = separator + _ROW_END + separator
     text = marker.join([*(line.removesuffix("\n") for line in lines), ""])
     cells = pd.read_csv(
@@ -53,7 +53,7 @@ def _parse(lines: list[str], separator: str, first_line: int) -> Rows:
     filled = np.append(-1, np.flatnonzero((texts != "")[cells.codes]))
     filled_widths = filled[filled.searchsorted(ends) - 1] + 1 - starts
     kept = np.flatnonzero(filled_widths > 0)
-    return Rows(cells.codes, texts, first_line + kept, starts[kept], (ends - starts)[kept], filled_widths[kept])
+    return TextRows(cells.codes, texts, first_line + kept, starts[kept], (ends - starts)[kept], filled_widths[kept])
 
 
 def first_rows(path: Path, separator: str) -> dict[int, list[str]]:
@@ -67,13 +67,13 @@ def first_rows(path: Path, separator: str) -> dict[int, list[str]]:
     return {}
 
 
-def read_blocks(path: Path, separator: str, width: int, after_line: int = 0, size: int = -1) -> Iterator[Rows]:
+def read_blocks(path: Path, separator: str, width: int, after_line: int = 0, size: int = -1) -> Iterator[TextRows]:
     """The rows after the header, about `size` characters at a time, with `codes` as a matrix `width` wide."""
     with open_text(path) as file:
         n_read = 0
         while lines := file.readlines(size):
             rows = _parse(lines, separator, n_read + 1)
-            rows = Rows(*rows[:2], *(part[rows.lines > after_line] for part in rows[2:]))
+            rows = TextRows(*rows[:2], *(part[rows.lines > after_line] for part in rows[2:]))
             for row in np.flatnonzero((rows.widths < width) | (rows.filled_widths > width)):
                 is_short, start = rows.widths[row] < width, rows.texts[rows.codes[rows.starts[row]]]
                 cause = "The file may be truncated" if is_short else "A value with a separator in it needs quotes"

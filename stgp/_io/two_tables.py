@@ -13,7 +13,7 @@ from stgp._io.columns import find_non_genes
 from stgp._io.counts import CountTable, read_counts
 from stgp._io.files import InputError
 from stgp._io.join import rows_for
-from stgp._io.table import Table, read_table
+from stgp._io.table import ColumnTable, read_table
 
 # The first two of each are needed, and the third is used if it is there.
 _AXES = (
@@ -52,7 +52,7 @@ def read_two_tables(counts_file: Path, coordinates_file: Path) -> AnnData:
     return AnnData(counts.matrix(is_gene), obs=obs.set_axis(counts.rows), var=var, obsm={"spatial": positions})
 
 
-def _id_column(table: Table, axes: list[str]) -> str:
+def _id_column(table: ColumnTable, axes: list[str]) -> str:
     others = [name.lower() for name in table.cells.columns if name.lower() not in axes]
     if not others:
         raise InputError(f"{table.path} has no column of spot names. Add one called 'barcode', to match the counts.")

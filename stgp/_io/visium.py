@@ -13,7 +13,7 @@ from PIL import Image
 from stgp._io.files import InputError, open_file, parsing
 from stgp._io.find import is_filtered
 from stgp._io.join import rows_for
-from stgp._io.table import Table, read_table
+from stgp._io.table import ColumnTable, read_table
 from stgp._io.tenx import read_matrix
 
 _COLUMNS = ("barcode", "in_tissue", "array_row", "array_col", "pxl_row_in_fullres", "pxl_col_in_fullres")
@@ -50,14 +50,14 @@ def read_visium(files: Mapping[str, Path], name: str) -> AnnData:
     return adata
 
 
-def _cell_centres(path: Path) -> Table:
+def _cell_centres(path: Path) -> ColumnTable:
     import shapely
 
     with parsing(path), open_file(path) as file:
         cells = json.load(file)["features"]
         centres = shapely.get_coordinates(shapely.centroid([shapely.geometry.shape(c["geometry"]) for c in cells]))
         barcodes = [f"cellid_{int(cell['properties']['cell_id']):09d}-1" for cell in cells]
-        return Table(path, pd.DataFrame(centres, columns=list(_XY)).assign(barcode=barcodes))
+        return ColumnTable(path, pd.DataFrame(centres, columns=list(_XY)).assign(barcode=barcodes))
 
 
 def _images(files: Mapping[str, Path], suffix: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Handing jobs to Dask workers, and taking them back from those that die."""
+"""Sending jobs to Dask workers, and sending them again when a worker dies."""
 
 import json
 import threading
@@ -10,25 +10,24 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from stgp.batch._job import Job, Outcome, run_job
+from stgp.batch._settings import SETTINGS
 
-_POLL_SECONDS = 0.2
-_MAX_DEATHS = 3
 # Pyro's stack of handlers belongs to the process, so two batches on one worker must take turns.
-_ONE_FIT = threading.Lock()
+_FIT_LOCK = threading.Lock()
 
 
 def dispatch(
-    client: Any, jobs: list[Job], on_start: Callable[[Job], None], say: Callable[[str], None]
+    client: Any, jobs: list[Job], on_start: Callable[[Job], None], log: Callable[[str], None]
 ) -> Iterator[tuple[Job, Outcome]]:
-    """Each job is tied to a worker that has no other.
+    """Run the jobs, one at a time on each worker, and yield them as they end.
 
-    Left to itself, Dask queues a dead worker's job behind a sound one, and blames both for the next death.
+    Dask itself would queue a dead worker's job behind another job, and count the next death against both.
     """
     waiting, had_workers = deque(jobs), True
     running: dict[str, tuple[Job, Any]] = {}
     deaths: Counter[str] = Counter()
     while waiting or running:
-        workers = _ask(client.nthreads)
+        workers = _call_scheduler(client.nthreads)
         for address, (job, future) in list(running.items()):
             if address in workers and not future.done():
                 continue
@@ -38,14 +37,14 @@ def dispatch(
                 yield job, replace(outcome, message=f"{note} {outcome.message}".strip())
                 continue
             deaths[job.name] += 1
-            if deaths[job.name] < _MAX_DEATHS:
-                say(f"{job.name}: its worker died")
+            if deaths[job.name] < SETTINGS.max_worker_deaths:
+                log(f"{job.name}: its worker died")
                 waiting.append(job)
             else:
                 remedy = "It may have run out of memory: use fewer jobs, fewer genes or larger bins."
-                yield job, Outcome(False, f"{_MAX_DEATHS} workers died while fitting this slide. {remedy}")
+                yield job, Outcome(False, f"{deaths[job.name]} workers died while fitting this slide. {remedy}")
         if waiting and had_workers and not workers:
-            say("Waiting for a worker.")
+            log("Waiting for a worker.")
         had_workers = bool(workers)
         for address in sorted(workers.keys() - running.keys())[: len(waiting)]:
             job, key = waiting.popleft(), f"stgp-{uuid.uuid4().hex}"
@@ -53,7 +52,7 @@ def dispatch(
             future = client.submit(_run, job, key, rank_on_host(address, workers), key=key, workers=[address])
             running[address] = job, future
         if waiting or running:
-            time.sleep(_POLL_SECONDS)
+            time.sleep(SETTINGS.poll_seconds)
 
 
 def rank_on_host(address: str, workers: Iterable[str]) -> int:
@@ -62,10 +61,10 @@ def rank_on_host(address: str, workers: Iterable[str]) -> int:
     return sorted(other for other in workers if other.rpartition(":")[0] == host).index(address)
 
 
-def _ask(question: Callable[..., Any], *arguments: Any) -> Any:
+def _call_scheduler(method: Callable[..., Any], *arguments: Any) -> Any:
     try:
-        return question(*arguments)
-    except Exception as error:  # Which class depends on how far the client has got in closing.
+        return method(*arguments)
+    except Exception as error:  # The error's class depends on how far the client has closed.
         raise ConnectionError("The Dask scheduler is gone. Run again to fit the remaining slides.") from error
 
 
@@ -73,7 +72,7 @@ def _collect(client: Any, future: Any) -> Outcome | None:
     """None if the worker died first."""
     from distributed import KilledWorker
 
-    events = _ask(client.get_events, future.key)
+    events = _call_scheduler(client.get_events, future.key)
     error = future.exception() if future.status == "error" else None
     future.release()
     if events:
@@ -88,9 +87,9 @@ def _run(job: Job, topic: str, rank: int) -> None:
     from distributed import get_worker
     from threadpoolctl import threadpool_limits
 
-    worker, device = get_worker(), job.settings.device
+    worker, device = get_worker(), job.options.device
     threads = worker.state.nthreads
-    with _ONE_FIT, threadpool_limits(threads):
+    with _FIT_LOCK, threadpool_limits(threads):
         matplotlib.use("agg")  # Jobs run off the main thread, where no window may be made.
         torch.set_num_threads(threads)
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]

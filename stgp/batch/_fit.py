@@ -12,8 +12,8 @@ from stgp._io.sheet import Slide
 from stgp._io.source import PathLike, absolute, locate
 from stgp.batch import _outputs
 from stgp.batch._job import Job, Outcome
+from stgp.batch._options import BatchOptions
 from stgp.batch._runners import Runner, open_runner
-from stgp.batch._settings import Settings
 from stgp.batch._slides import Slides, list_slides
 from stgp.batch._summary import STARTED, Summary
 
@@ -80,6 +80,16 @@ def fit(
         Each slide with its fit, and its report.
     `summary.csv`, `index.html`
         The returned table, and a page that links the reports.
+
+    Examples
+    --------
+    >>> import stgp
+    >>> stgp.datasets.simulate(80, 12).write_h5ad("brain.h5ad")
+    >>> summary = stgp.batch.fit(["brain.h5ad", "lost.h5ad"], "fits", max_epochs=2, calibration=False, progress=False)
+    >>> summary[["sample", "status"]].to_numpy().tolist()
+    [['brain', 'ok'], ['lost', 'failed']]
+    >>> stgp.read("fits/brain.h5ad").obs["mogp_uncertainty"].shape
+    (80,)
     """
     check_count("jobs", jobs)
     if scheduler is not None and jobs != 1:
@@ -90,7 +100,7 @@ def fit(
     out = absolute(out)
     if out.exists() and not out.is_dir():
         raise ValueError(f"{out} is a file. Name a folder for the outputs.")
-    settings = Settings.check(
+    checked = BatchOptions.check(
         options,
         bin_size=bin_size,
         domains=domains,
@@ -98,11 +108,11 @@ def fit(
         spatial_genes=spatial_genes,
         calibration=calibration,
     )
-    batch = _Batch(listed, out, settings, joint=joint, progress=progress)
+    batch = _Batch(listed, out, checked, joint=joint, progress=progress)
     planned = batch.plan(sheets)
-    # Bars that redraw themselves would fill a log file.
-    bars = progress and (sys.stderr.isatty() or "ipykernel" in sys.modules)
-    with open_runner(jobs if jobs > 1 else None, scheduler, batch.say, bars) as runner:
+    # Progress bars that redraw themselves would fill a log file.
+    progress_bars = progress and (sys.stderr.isatty() or "ipykernel" in sys.modules)
+    with open_runner(jobs if jobs > 1 else None, scheduler, batch.log, progress_bars) as runner:
         batch.run(planned, runner)
         if joint:
             batch.run_joint(planned, runner)
@@ -110,8 +120,8 @@ def fit(
 
 
 class _Batch:
-    def __init__(self, slides: list[Slide], out: Path, settings: Settings, *, joint: bool, progress: bool) -> None:
-        self.slides, self.out, self.settings, self.progress = slides, out, settings, progress
+    def __init__(self, slides: list[Slide], out: Path, options: BatchOptions, *, joint: bool, progress: bool) -> None:
+        self.slides, self.out, self.options, self.progress = slides, out, options, progress
         self.summary = Summary(out, {slide.name: str(slide.path) for slide in slides} | ({_JOINT: ""} if joint else {}))
         self.n_ended = 0
 
@@ -121,28 +131,28 @@ class _Batch:
         for slide in self.slides:
             inputs += [path for path in (slide.path, slide.coordinates) if path and path.is_file()]
             try:
-                source = locate(slide.path, bin_size=self.settings.bin_size, coordinates=slide.coordinates)
+                source = locate(slide.path, bin_size=self.options.bin_size, coordinates=slide.coordinates)
                 inputs += source.inputs
-                mark = _outputs.fingerprint(self.settings.described(), source.inputs)
-                jobs.append(Job(slide.name, (slide,), self.out, self.settings, mark))
+                fingerprint = _outputs.fingerprint(self.options.described(), source.inputs)
+                jobs.append(Job(slide.name, (slide,), self.out, self.options, fingerprint))
             except (ValueError, OSError) as error:
                 failed[slide.name] = Outcome.of_error(error)
         outputs = [self.out / _outputs.SUMMARY, self.out / _outputs.INDEX]
         outputs += [path for name in self.summary.outcomes for path in _outputs.files_for(self.out, name)]
-        _outputs.check_apart(outputs, inputs)
+        _outputs.check_inputs_are_safe(outputs, inputs)
         self.out.mkdir(parents=True, exist_ok=True)
-        _outputs.sweep(outputs)
+        _outputs.remove_partial_files(outputs)
         for name, outcome in failed.items():
             self._end(name, outcome)
         return jobs
 
     def run(self, jobs: list[Job], runner: Runner) -> None:
         to_do = [job for job in jobs if self._is_to_do(job)]
-        # If a slide brought the last run down, it should not keep the others from being fitted again.
+        # The slide on which the last run crashed goes last, so that it cannot block the others again.
         to_do.sort(key=lambda job: self.summary.outcomes[job.name] == STARTED)
         self.summary.write()
         for job, outcome in runner(to_do, self._start):
-            _outputs.sweep(_outputs.files_for(self.out, job.name))
+            _outputs.remove_partial_files(_outputs.files_for(self.out, job.name))
             self._end(job.name, outcome)
             self.summary.write()
 
@@ -151,14 +161,16 @@ class _Batch:
         if len(members) < 2:
             self._end(_JOINT, Outcome(False, "Fewer than two slides could be fitted."))
         else:
-            mark = _outputs.fingerprint({"slides": [(job.name, job.fingerprint) for job in members]})
-            self.run([Job(_JOINT, tuple(job.slides[0] for job in members), self.out, self.settings, mark)], runner)
+            fingerprint = _outputs.fingerprint({"slides": [(job.name, job.fingerprint) for job in members]})
+            self.run(
+                [Job(_JOINT, tuple(job.slides[0] for job in members), self.out, self.options, fingerprint)], runner
+            )
             if left_out := [slide.name for slide in self.slides if not self.summary.outcomes[slide.name].ok]:
                 note, outcome = f"Without the slides that failed: {', '.join(left_out)}.", self.summary.outcomes[_JOINT]
                 self.summary.outcomes[_JOINT] = replace(outcome, message=f"{note} {outcome.message}".strip())
         self.summary.write()
 
-    def say(self, text: str) -> None:
+    def log(self, text: str) -> None:
         if self.progress:
             print("".join(c if c.isprintable() else " " for c in text), file=sys.stderr, flush=True)
 
@@ -176,10 +188,10 @@ class _Batch:
     def _start(self, job: Job) -> None:
         self.summary.outcomes[job.name] = STARTED
         self.summary.write()
-        self.say(f"{job.name}: started")
+        self.log(f"{job.name}: started")
 
     def _end(self, name: str, outcome: Outcome) -> None:
         self.summary.outcomes[name] = outcome
         self.n_ended += 1
         state = "ok" if outcome.ok else "failed"
-        self.say(f"[{self.n_ended}/{len(self.summary.outcomes)}] {name}: {state}. {outcome.message}".strip())
+        self.log(f"[{self.n_ended}/{len(self.summary.outcomes)}] {name}: {state}. {outcome.message}".strip())

@@ -12,13 +12,14 @@ import anndata
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from pandas.api.types import infer_dtype, is_numeric_dtype
 
 import stgp
 from stgp._data.lookup import get_entry
 from stgp._data.store import plain
 from stgp._io.sheet import Slide
+from stgp.batch._options import BatchOptions
 from stgp.batch._outputs import RECORD_KEY, files_for, write_h5ad, write_text
-from stgp.batch._settings import Settings
 
 _EXPECTED_ERRORS = (ValueError, KeyError, TypeError, OSError, MemoryError, FloatingPointError)
 
@@ -28,7 +29,7 @@ class Job:
     name: str
     slides: tuple[Slide, ...]
     out: Path
-    settings: Settings
+    options: BatchOptions
     fingerprint: str
 
 
@@ -67,30 +68,30 @@ def run_job(job: Job, device: str, progress: bool = False) -> Outcome:
 def _fit_and_write(job: Job, device: str, progress: bool) -> Outcome:
     from stgp.batch import _heldout, _report
 
-    started, settings = time.monotonic(), job.settings
-    options: dict[str, Any] = settings.model | {"device": device, "progress": progress}
-    key = options["key_added"]
+    started, options = time.monotonic(), job.options
+    fit_options: dict[str, Any] = options.model | {"device": device, "progress": progress}
+    key = fit_options["key_added"]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         if len(job.slides) == 1:
-            adata = _read(job.slides[0], settings)
+            adata = _read(job.slides[0], options)
         else:
-            adata, options["library_key"] = _read_together(job.slides, settings), "sample"
-        stgp.tl.fit_mogp(adata, **options)
-        if settings.domains:
-            stgp.tl.domains(adata, settings.n_domains, key=key, rng=options["rng"])
-        if settings.spatial_genes:
+            adata, fit_options["library_key"] = _read_together(job.slides, options), "sample"
+        stgp.tl.fit_mogp(adata, **fit_options)
+        if options.domains:
+            stgp.tl.domains(adata, options.n_domains, key=key, rng=fit_options["rng"])
+        if options.spatial_genes:
             stgp.tl.spatial_genes(adata, key=key)
     notes = list(dict.fromkeys(" ".join(str(w.message).split()) for w in caught if w.category is UserWarning))
 
     with warnings.catch_warnings(action="ignore"):
         heldout = None
-        if settings.calibration:
+        if options.calibration:
             try:
-                heldout = _heldout.calibrate(adata, options)
+                heldout = _heldout.calibrate(adata, fit_options)
             except (ValueError, KeyError) as error:
                 notes.append(f"No held-out calibration: {Outcome.of_error(error).message}")
-        report = _report.Report(job.name, adata, options, heldout)
+        report = _report.Report(job.name, adata, fit_options, heldout)
         record = {
             "fingerprint": job.fingerprint,
             "message": " ".join(notes),
@@ -100,19 +101,19 @@ def _fit_and_write(job: Job, device: str, progress: bool) -> Outcome:
         adata.uns[RECORD_KEY] = plain(record)
         h5ad, html = files_for(job.out, job.name)
         write_h5ad(h5ad, adata)
-        write_text(html, report.render(job.slides, settings.described() | options, notes, job.fingerprint))
+        write_text(html, report.render(job.slides, options.described() | fit_options, notes, job.fingerprint))
     return Outcome.of_record(record)
 
 
-def _read(slide: Slide, settings: Settings) -> AnnData:
-    return stgp.read(slide.path, bin_size=settings.bin_size, coordinates=slide.coordinates)
+def _read(slide: Slide, options: BatchOptions) -> AnnData:
+    return stgp.read(slide.path, bin_size=options.bin_size, coordinates=slide.coordinates)
 
 
-def _read_together(slides: tuple[Slide, ...], settings: Settings) -> AnnData:
+def _read_together(slides: tuple[Slide, ...], options: BatchOptions) -> AnnData:
     """The genes that all slides have, with each spot's slide in `obs["sample"]`."""
-    parts, images, library_key = [], {}, settings.model["library_key"]
+    parts, images, library_key = [], {}, options.model["library_key"]
     for slide in slides:
-        adata = _read(slide, settings)
+        adata = _read(slide, options)
         adata.var_names_make_unique()
         names = np.full(adata.n_obs, slide.name, dtype=object)
         if library_key is not None:
@@ -121,6 +122,7 @@ def _read_together(slides: tuple[Slide, ...], settings: Settings) -> AnnData:
             images[slide.name] = next(iter(views.values()))
         adata.obs = adata.obs.rename(columns={"sample": "sample_in_input"}).assign(sample=names)
         parts.append(adata)
+    _unify_labels(parts)
     joint = anndata.concat(parts, keys=[slide.name for slide in slides], index_unique=":", merge="same")
     if joint.n_vars == 0:
         raise ValueError("The slides have no gene in common. Name their genes in the same way, or fit them apart.")
@@ -130,3 +132,12 @@ def _read_together(slides: tuple[Slide, ...], settings: Settings) -> AnnData:
     if images:
         joint.uns["spatial"] = images
     return joint
+
+
+def _unify_labels(parts: list[AnnData]) -> None:
+    """A column that is text on one slide (section `007`) becomes text where it was read as numbers (`12`)."""
+    labels = {name for part in parts for name in part.obs if infer_dtype(part.obs[name].to_numpy()) == "string"}
+    for part in parts:
+        for name in labels.intersection(part.obs):
+            if is_numeric_dtype(column := part.obs[name]):
+                part.obs[name] = pd.Categorical(column.convert_dtypes().astype(object).map(str).where(column.notna()))

@@ -24,7 +24,7 @@ _MAX_STEM_BYTES = 120
 
 
 def stem_for(name: str) -> str:
-    """The name itself if it is safe as a file's on any system. Else a safe one, with a mark that keeps it unique."""
+    """The name itself if it is safe as a file's on any system. Else a safe one, with a hash that keeps it unique."""
     safe = re.sub(r'[<>:"/\\|?*\x00-\x1f\x7f]|^[-.=+@ ]+|[. ]+$', "_", name)
     safe = safe.encode(errors="replace")[:_MAX_STEM_BYTES].decode(errors="ignore")
     if safe and safe == name and not _RESERVED.fullmatch(name):
@@ -36,18 +36,18 @@ def files_for(out: Path, name: str) -> tuple[Path, Path]:
     return out / f"{stem_for(name)}.h5ad", out / f"{stem_for(name)}.html"
 
 
-def check_apart(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
+def check_inputs_are_safe(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
     """Refuse to write over an input file or into an input store, by whatever link it is reached."""
-    taken = {_identity(path): path for path in inputs if path.exists()}
+    taken = {_file_id(path): path for path in inputs if path.exists()}
     for output in outputs:
         for place in (output, *output.resolve().parents):
-            if place.exists() and _identity(place) in taken:
+            if place.exists() and _file_id(place) in taken:
                 raise ValueError(
-                    f"Writing {output} would change the input {taken[_identity(place)]}. Choose another output folder."
+                    f"Writing {output} would change the input {taken[_file_id(place)]}. Choose another output folder."
                 )
 
 
-def _identity(path: Path) -> tuple[int, int]:
+def _file_id(path: Path) -> tuple[int, int]:
     status = path.stat()
     return status.st_dev, status.st_ino
 
@@ -98,16 +98,16 @@ def write_h5ad(path: Path, adata: AnnData) -> None:
             store.pop("raw", None)
 
 
-def sweep(outputs: Iterable[Path]) -> None:
-    """Remove what a process that was killed while writing could not."""
+def remove_partial_files(outputs: Iterable[Path]) -> None:
+    """Remove the partial files left by a process that was killed while writing."""
     for path in outputs:
         for partial in path.parent.glob(f".{glob.escape(path.name)}.{'?' * 12}.partial"):
             partial.unlink(missing_ok=True)
 
 
-def fingerprint(settings: dict[str, Any], inputs: Iterable[Path] = ()) -> str:
-    """Of contents, not dates: copying a run to another disk redoes nothing, and no edit goes unseen."""
-    total = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
+def fingerprint(options: dict[str, Any], inputs: Iterable[Path] = ()) -> str:
+    """A hash of the options and the files' contents. File dates change with a copy, and can miss an edit."""
+    total = hashlib.sha256(json.dumps(options, sort_keys=True, default=str).encode())
     for source in inputs:
         for path in sorted(filter(Path.is_file, source.rglob("*"))) if source.is_dir() else [source]:
             with path.open("rb") as file:
@@ -117,17 +117,17 @@ def fingerprint(settings: dict[str, Any], inputs: Iterable[Path] = ()) -> str:
 
 
 def finished_record(out: Path, name: str, expected: str) -> dict[str, Any] | None:
-    """What an earlier run recorded, if both its files are whole and came from this input and these settings."""
+    """What an earlier run recorded, if both its files are whole and came from this input and these options."""
     h5ad, report = files_for(out, name)
     try:
         with h5py.File(h5ad, "r") as file:
-            is_ours = f"uns/{RECORD_KEY}" in file
-            record = read_elem(file["uns"][RECORD_KEY]) if is_ours else {}
+            is_from_a_batch = f"uns/{RECORD_KEY}" in file
+            record = read_elem(file["uns"][RECORD_KEY]) if is_from_a_batch else {}
     except BlockingIOError:
         raise ValueError(f"{h5ad} is open in another program. Close it there, and run again.") from None
     except (OSError, KeyError):
         return None
-    if not is_ours:
+    if not is_from_a_batch:
         raise ValueError(f"{h5ad} exists and was not written by a batch. Move it, or choose another output folder.")
     page = report.read_bytes().rstrip() if report.is_file() else b""
     is_done = record.get("fingerprint") == expected and expected.encode() in page and page.endswith(b"</html>")

@@ -9,10 +9,11 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 
+from stgp.batch._settings import SETTINGS
 from stgp.pl._colours import BLUE
 from stgp.pl._tissue import Layer, Tissue
 
-_DPI, _CSS_DPI = 130, 96
+_CSS_PIXELS_PER_INCH = 96
 
 
 def picture(draw: Callable[[], Any]) -> tuple[int, str]:
@@ -23,17 +24,16 @@ def picture(draw: Callable[[], Any]) -> tuple[int, str]:
     try:
         with plt.ioff(), plt.style.context("default"):
             figure = np.ravel(draw())[0].figure
-            figure.savefig(png := io.BytesIO(), format="png", dpi=_DPI)
+            figure.savefig(png := io.BytesIO(), format="png", dpi=SETTINGS.picture_dpi)
     finally:
         for number in set(plt.get_fignums()) - already_open:
             plt.close(number)
-    return round(figure.get_figwidth() * _CSS_DPI), base64.b64encode(png.getvalue()).decode()
+    return round(figure.get_figwidth() * _CSS_PIXELS_PER_INCH), base64.b64encode(png.getvalue()).decode()
 
 
 def histograms(values: dict[str, np.ndarray]) -> np.ndarray:
-    axes = plt.figure(figsize=(4.4, 2.05 * len(values)), layout="constrained").subplots(len(values), squeeze=False)[
-        :, 0
-    ]
+    figure = plt.figure(figsize=(4.4, 2.05 * len(values)), layout="constrained")
+    axes = figure.subplots(len(values), squeeze=False)[:, 0]
     for ax, (label, value_n) in zip(axes, values.items(), strict=True):
         low, high = value_n.min(), np.quantile(value_n, 0.995)
         # Bins of whole numbers must be a whole number wide, or some would hold more values than others.
@@ -45,7 +45,7 @@ def histograms(values: dict[str, np.ndarray]) -> np.ndarray:
     return axes
 
 
-def bare_map(tissue: Tissue, layer: Layer) -> Axes:
+def thumbnail_map(tissue: Tissue, layer: Layer) -> Axes:
     """The first slide, small and with no text."""
     ax = plt.figure(figsize=(1.5, 1.5)).add_axes((0, 0, 1, 1))
     tissue.draw(ax, tissue.panels[0], layer)

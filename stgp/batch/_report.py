@@ -15,13 +15,11 @@ from stgp._data.mogp.view import FitView
 from stgp._io.sheet import Slide
 from stgp.batch._heldout import HeldOut
 from stgp.batch._html import render
-from stgp.batch._pictures import bare_map, histograms, picture
+from stgp.batch._pictures import histograms, picture, thumbnail_map
+from stgp.batch._settings import SETTINGS
 from stgp.pl._colours import Scale
 from stgp.pl._tissue import Layer, tissue_of_mogp
 
-_N_LISTED, _N_MAPPED, _N_MAPPED_ON_SEVERAL = 20, 6, 2
-_N_RANKING_SPOTS = 500
-_FALSE_DISCOVERY_RATE = 0.05
 _PACKAGES = ("anndata", "scanpy", "torch", "pyro-ppl", "numpy", "numba")
 
 
@@ -56,7 +54,7 @@ class Report:
         if self.has_domains:
             figures["n_domains"] = int(adata.obs[f"{key}_domain"].nunique())
         if self.is_tested:
-            figures["n_spatial_genes"] = int((adata.var[f"{key}_spatial_qval"] < _FALSE_DISCOVERY_RATE).sum())
+            figures["n_spatial_genes"] = int((adata.var[f"{key}_spatial_qval"] < SETTINGS.false_discovery_rate).sum())
         return figures
 
     def render(self, slides: tuple[Slide, ...], settings: dict[str, Any], notes: list[str], fingerprint: str) -> str:
@@ -74,9 +72,11 @@ class Report:
             median_genes=np.median(self.detected_n),
             n_empty=int((self.detected_n == 0).sum()),
             domains=self._domains(),
-            top_genes=genes.head(_N_LISTED).to_dict("records"),
+            top_genes=genes.head(SETTINGS.n_listed_genes).to_dict("records"),
             pictures=self.pictures(genes),
-            settings={name: text for name, value in used.items() if name != "progress" and (text := _brief(value))},
+            settings={
+                name: text for name, value in used.items() if name != "progress" and (text := _option_as_text(value))
+            },
             versions=versions | {name: version(name) for name in _PACKAGES},
         )
 
@@ -84,14 +84,14 @@ class Report:
         column = self.adata.obs[f"{self.key}_domain"] if self.has_domains else None
         values = pd.Series(self.adata.obsm[f"X_{self.key}"][:, 0]) if column is None else column
         layer = Layer("", *Scale.of_column(values, "", {}))
-        return picture(lambda: bare_map(tissue_of_mogp(self.view, image=False), layer))[1]
+        return picture(lambda: thumbnail_map(tissue_of_mogp(self.view, image=False), layer))[1]
 
     def pictures(self, genes: pd.DataFrame) -> dict[str, tuple[int, str]]:
         adata, pl, counts = self.adata, stgp.pl, self.view.layout.counts
         one_slide = len(self.view.layout.libraries) == 1
         # The histology goes behind one map only: a large image takes seconds to draw.
         tissue = tissue_of_mogp(self.view, image=one_slide)
-        bare: dict[str, Any] = {"key": self.key, "image": False}
+        no_image: dict[str, Any] = {"key": self.key, "image": False}
         basis, label = self.options["spatial_key"], "counts" if counts else "total"
         depth = {f"{label} in a spot": self.total_n} | ({"genes detected": self.detected_n} if counts else {})
         depth_layer = Layer("", self.total_n, Scale.continuous(self.total_n, label, log=counts))
@@ -99,12 +99,13 @@ class Report:
             "depth": lambda: histograms(depth),
             "depth_map": lambda: tissue.plot([depth_layer], None),
             "training": lambda: pl.training(adata, key=self.key),
-            "embedding": lambda: pl.embedding(adata, basis=basis, **bare),
-            "uncertainty": lambda: pl.uncertainty(adata, **bare),
+            "embedding": lambda: pl.embedding(adata, basis=basis, **no_image),
+            "uncertainty": lambda: pl.uncertainty(adata, **no_image),
         }
-        mapped = genes["name"][genes["can_map"]].head(_N_MAPPED if one_slide else _N_MAPPED_ON_SEVERAL)
+        n_mapped = SETTINGS.n_mapped_genes if one_slide else SETTINGS.n_mapped_genes_of_several_slides
+        mapped = genes["name"][genes["can_map"]].head(n_mapped)
         if len(mapped):
-            plots["genes"] = lambda: pl.expression(adata, list(mapped), panels="fitted", **bare)
+            plots["genes"] = lambda: pl.expression(adata, list(mapped), panels="fitted", **no_image)
         if (heldout := self.heldout) is not None:
             plots["calibration"] = lambda: pl.calibration(heldout.train, heldout.test, key=self.key)
         if self.has_domains:
@@ -124,14 +125,14 @@ class Report:
         genes = pd.DataFrame({"name": list(var.index), "can_map": fitted_p & ~var.index.duplicated(keep=False)})
         if self.is_tested:
             genes["score"], genes["q"] = (var[f"{key}_spatial_{name}"].to_numpy() for name in ("score", "qval"))
-            genes = genes[genes["q"] < _FALSE_DISCOVERY_RATE]
+            genes = genes[genes["q"] < SETTINGS.false_discovery_rate]
         else:
-            genes = genes[fitted_p].assign(score=self._variation())
+            genes = genes[fitted_p].assign(score=self._signal_to_noise())
         return genes.sort_values("score", ascending=False, kind="stable")
 
-    def _variation(self) -> np.ndarray:
+    def _signal_to_noise(self) -> np.ndarray:
         """The variance within slides of each fitted gene's smooth part, over that of its noise."""
-        rows = evenly(self.adata.n_obs, _N_RANKING_SPOTS)
+        rows = evenly(self.adata.n_obs, SETTINGS.n_ranking_spots)
         places = self.adata[rows].copy()
         predicted = stgp.tl.predict_mogp(self.adata, places, size_factor="median", key=self.key)
         values_np = np.asarray(predicted.X)
@@ -142,7 +143,7 @@ class Report:
         return (scaled - scaled.groupby(library_n).transform("mean")).var(ddof=0).to_numpy()
 
 
-def _brief(value: Any) -> str:
+def _option_as_text(value: Any) -> str:
     if value is None:
         return ""
     if np.ndim(value) == 0:

@@ -20,7 +20,9 @@ _LOOPBACK = "127.0.0.1"
 
 
 @contextmanager
-def open_runner(n_workers: int | None, scheduler: Any, say: Callable[[str], None], bars: bool) -> Iterator[Runner]:
+def open_runner(
+    n_workers: int | None, scheduler: Any, log: Callable[[str], None], progress_bars: bool
+) -> Iterator[Runner]:
     """With neither workers to start nor a scheduler, jobs run here. A cluster is reached on first use."""
     with ExitStack() as stack:
         clients: list[Any] = []
@@ -29,12 +31,12 @@ def open_runner(n_workers: int | None, scheduler: Any, say: Callable[[str], None
             if n_workers is None and scheduler is None:
                 for job in jobs:
                     on_start(job)
-                    yield job, run_job(job, job.settings.device, bars)
+                    yield job, run_job(job, job.options.device, progress_bars)
             elif jobs:
                 if not clients:
                     target = scheduler or stack.enter_context(local_cluster(min(n_workers or 1, len(jobs))))
                     clients.append(stack.enter_context(_connect(target)))
-                yield from dispatch(clients[0], jobs, on_start, say)
+                yield from dispatch(clients[0], jobs, on_start, log)
 
         yield run
 
@@ -75,9 +77,9 @@ def local_cluster(n_workers: int) -> Iterator[Any]:
 
 
 def _stop_workers(cluster: Any) -> None:
-    """Workers hold nothing worth saving. Asked to leave, they finish their fit and unload torch, and Dask times out."""
+    """Kill the workers, which hold nothing to save. A normal shutdown waits for their fits, and times out."""
     for nanny in cluster.workers.values():
-        nanny.close_gracefully()  # which keeps it from starting another
+        nanny.close_gracefully()  # Otherwise the nanny would restart the worker.
         if pid := nanny.pid:
             with suppress(psutil.NoSuchProcess):
                 psutil.Process(pid).kill()

@@ -1,62 +1,35 @@
-"""What is done to every slide, checked once before any is read."""
+"""The tuning constants of a batch. What the user chooses is in `_options`."""
 
-import inspect
 from dataclasses import dataclass
-from typing import Any, Self
-
-import numpy as np
-
-from stgp._data.lookup import suggest
-from stgp._data.options import as_seed, check_count
-from stgp._data.store import check_name
 
 
 @dataclass(frozen=True)
-class Settings:
-    """`model` has every option of `fit_mogp` that shapes the fit, defaults included."""
+class BatchSettings:
+    # A fit takes seconds at least, so the workers need not be polled more often.
+    poll_seconds: float = 0.2
+    # One death can be chance. A slide that kills this many workers would kill any.
+    max_worker_deaths: int = 3
 
-    model: dict[str, Any]
-    device: str
-    bin_size: int | None
-    domains: bool
-    n_domains: int | None
-    spatial_genes: bool
-    calibration: bool
+    # One spot in this many is held out, which leaves a fit much like that on the whole slide.
+    spots_per_heldout_spot: int = 10
+    # With fewer held-out spots, the coverage would be mostly chance.
+    min_heldout_spots: int = 5
+    # More held-out spots would cost time and barely change the coverage.
+    max_heldout_spots: int = 1000
+    # Only the most abundant genes are scored, because nearly any model covers a gene that is nearly all zeros.
+    n_scored_genes: int = 100
 
-    @classmethod
-    def check(
-        cls,
-        options: dict[str, Any],
-        *,
-        bin_size: int | None,
-        domains: bool,
-        n_domains: int | None,
-        spatial_genes: bool,
-        calibration: bool,
-    ) -> Self:
-        from stgp.tl._fit_mogp import check_options, fit_mogp
+    # The usual threshold for calling a gene spatial.
+    false_discovery_rate: float = 0.05
+    # The report's table of genes fits on one screen.
+    n_listed_genes: int = 20
+    # Maps take most of a report's time, and a joint fit draws each gene once for every slide.
+    n_mapped_genes: int = 6
+    n_mapped_genes_of_several_slides: int = 2
+    # Without the spatial test, genes are ranked on a sample of spots, so that the prediction stays small.
+    n_ranking_spots: int = 500
+    # Sharp on a dense screen, yet small enough to embed in the page.
+    picture_dpi: int = 130
 
-        parameters = inspect.signature(fit_mogp).parameters
-        model = {name: p.default for name, p in parameters.items() if name not in ("adata", "copy", "progress")}
-        for name, value in options.items():
-            if name not in model:
-                raise TypeError(f"{name!r} is not an option of a batch or of fit_mogp. {suggest(name, model)}")
-            # Plain values can be sent to a worker and compared with those of an earlier run.
-            is_many = hasattr(value, "__iter__") and not isinstance(value, str)
-            model[name] = np.asarray(list(value)).tolist() if is_many else value
-        model["rng"] = as_seed(model["rng"])
-        for name, flag in (("domains", domains), ("spatial_genes", spatial_genes), ("calibration", calibration)):
-            if not isinstance(flag, bool | np.bool_):
-                raise TypeError(f"{name} must be True or False, not {flag!r}.")
-        check_count("bin_size", bin_size, optional=True)
-        check_count("n_domains", n_domains, optional=True)
-        check_name(model["key_added"])
-        check_options(model)
-        device = str(model.pop("device"))
-        domains = bool(domains) or n_domains is not None
-        return cls(model, device, bin_size, domains, n_domains, bool(spatial_genes), bool(calibration))
 
-    def described(self) -> dict[str, Any]:
-        """All that the result depends on. The device is left out, so that a rerun may use another."""
-        steps = ("bin_size", "domains", "n_domains", "spatial_genes", "calibration")
-        return self.model | {name: getattr(self, name) for name in steps}
+SETTINGS = BatchSettings()

@@ -1,6 +1,5 @@
 """The state of every slide, kept up to date on disk as summary.csv and index.html."""
 
-import csv
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,16 +21,14 @@ _COLUMNS = (
 class Summary:
     def __init__(self, out: Path, paths: dict[str, str]) -> None:
         self.out, self.paths = out, paths
-        cut_short = self._cut_short()
-        self.outcomes = {name: STARTED if _as_text(name) in cut_short else WAITING for name in paths}
+        interrupted = self._interrupted_slides()
+        self.outcomes = {name: STARTED if _escape_formula(name) in interrupted else WAITING for name in paths}
 
-    def _cut_short(self) -> set[str]:
+    def _interrupted_slides(self) -> set[str]:
         """The slides that were being fitted when an earlier run ended."""
-        with (
-            suppress(OSError, ValueError, KeyError, csv.Error),
-            (self.out / SUMMARY).open(encoding="utf-8-sig", newline="") as file,
-        ):
-            return {row["sample"] for row in csv.DictReader(file) if row["message"] == STARTED.message}
+        with suppress(OSError, ValueError, KeyError):
+            earlier = pd.read_csv(self.out / SUMMARY, dtype=str, na_filter=False)
+            return set(earlier["sample"][earlier["message"] == STARTED.message])
         return set()
 
     def rows(self) -> list[dict]:
@@ -49,7 +46,7 @@ class Summary:
     def write(self) -> None:
         table = self.table()
         for column in ("sample", "message"):
-            table[column] = table[column].map(_as_text)
+            table[column] = table[column].map(_escape_formula)
         write_text(self.out / SUMMARY, table.to_csv(index=False, lineterminator="\n"))
         slides = [
             row | {"thumbnail": outcome.thumbnail, "unfinished": outcome in (WAITING, STARTED)}
@@ -58,6 +55,6 @@ class Summary:
         write_text(self.out / INDEX, render("index.html", slides=slides))
 
 
-def _as_text(cell: str) -> str:
+def _escape_formula(cell: str) -> str:
     """A spreadsheet would take the cell for a formula without the apostrophe."""
     return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

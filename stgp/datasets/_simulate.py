@@ -6,11 +6,9 @@ import scipy.sparse as sp
 from anndata import AnnData
 
 from stgp._data.options import Seed, as_seed, check_count
+from stgp.datasets._settings import SimulationSettings
 
-_N_LAYERS, _N_BLOBS = 4, 3
-_SPACING_UM = 100.0
-_INVERSE_DISPERSION = 10.0
-_MAX_TRUTH_ENTRIES = 2**24
+_SETTINGS = SimulationSettings()
 
 
 def simulate(n_obs: int = 2000, n_genes: int = 200, *, depth: float | None = None, rng: Seed = 0) -> AnnData:
@@ -31,6 +29,15 @@ def simulate(n_obs: int = 2000, n_genes: int = 200, *, depth: float | None = Non
     `obs["domain"]`, `obs["true_size_factor"]`, `var["spatial"]`, and `layers["true_mean"]`, the expected
     counts. Slides of more than 16 million entries go without that dense layer; for any slide it is
     `true_size_factor[:, None] * softmax(obsm["true_programs"] @ varm["true_loadings"].T + var["true_intercept"])`.
+
+    Examples
+    --------
+    >>> import stgp
+    >>> adata = stgp.datasets.simulate(400, 30)
+    >>> adata.shape, adata.obsm["spatial"].shape
+    ((400, 30), (400, 2))
+    >>> adata.obs["domain"].cat.categories.tolist()
+    ['layer 1', 'layer 2', 'layer 3', 'layer 4', 'lesion']
     """
     check_count("n_obs", n_obs)
     check_count("n_genes", n_genes)
@@ -42,30 +49,31 @@ def simulate(n_obs: int = 2000, n_genes: int = 200, *, depth: float | None = Non
     grid = np.column_stack(np.divmod(np.arange(n_obs), side))[:, ::-1] + random.uniform(0.2, 0.8, (n_obs, 2))
     domain, programs = _tissue(grid / side, random)
 
-    spatial = random.random(n_genes) < 0.6
+    spatial = random.random(n_genes) < _SETTINGS.spatial_gene_fraction
     loadings = random.normal(0, 0.6, (n_genes, programs.shape[1])) * (random.random((n_genes, programs.shape[1])) < 0.3)
     markers = random.integers(programs.shape[1], size=n_genes)
     loadings[np.arange(n_genes), markers] = random.choice([-1, 1], n_genes) * random.uniform(0.8, 1.6, n_genes)
     loadings = (loadings * spatial[:, None]).astype(np.float32)
     intercept = random.normal(0, 1, n_genes).astype(np.float32)
-    size = (depth * random.lognormal(0, 0.3, n_obs)).astype(np.float32)
+    size = (depth * random.lognormal(0, _SETTINGS.log_library_size_sd, n_obs)).astype(np.float32)
 
     counts, means = [], []
-    for rows in np.array_split(np.arange(n_obs), min(n_obs, 1 + n_obs * n_genes // 2**22)):
+    for rows in np.array_split(np.arange(n_obs), min(n_obs, 1 + n_obs * n_genes // _SETTINGS.entries_per_block)):
         mean = np.exp(programs[rows] @ loadings.T + intercept)
         mean *= (size[rows] / mean.sum(1))[:, None]
-        drawn = random.negative_binomial(_INVERSE_DISPERSION, _INVERSE_DISPERSION / (_INVERSE_DISPERSION + mean))
+        shape = _SETTINGS.inverse_dispersion
+        drawn = random.negative_binomial(shape, shape / (shape + mean))
         counts.append(sp.csr_matrix(drawn.astype(np.float32)))
-        if n_obs * n_genes <= _MAX_TRUTH_ENTRIES:
+        if n_obs * n_genes <= _SETTINGS.max_true_mean_entries:
             means.append(mean)
 
-    names = [f"layer {k + 1}" for k in range(_N_LAYERS)] + ["lesion"]
+    names = [f"layer {k + 1}" for k in range(_SETTINGS.n_layers)] + ["lesion"]
     obs = {"domain": pd.Categorical.from_codes(domain, names), "true_size_factor": size}
     return AnnData(
         sp.vstack(counts, format="csr"),
         obs=pd.DataFrame(obs, index=[f"spot_{n}" for n in range(n_obs)]),
         var=pd.DataFrame({"spatial": spatial, "true_intercept": intercept}, [f"gene_{p}" for p in range(n_genes)]),
-        obsm={"spatial": grid * _SPACING_UM, "true_programs": programs},
+        obsm={"spatial": grid * _SETTINGS.spacing_um, "true_programs": programs},
         varm={"true_loadings": loadings},
         layers={"true_mean": np.vstack(means)} if means else None,
     )
@@ -75,7 +83,8 @@ def _tissue(xy: np.ndarray, random: np.random.Generator) -> tuple[np.ndarray, np
     """Each spot's domain, and the strength there of each expression program."""
     x, y = xy.T
     height = y + 0.06 * np.sin(2 * np.pi * (1.3 * x + random.random()))
-    domain = np.clip((height * _N_LAYERS).astype(int), 0, _N_LAYERS - 1)
-    domain[np.linalg.norm(xy - random.uniform(0.3, 0.7, 2), axis=1) < 0.16] = _N_LAYERS
-    blobs = [np.exp(-np.square(xy - c).sum(1) / (2 * 0.08**2)) for c in random.uniform(0.1, 0.9, (_N_BLOBS, 2))]
-    return domain, np.column_stack([np.eye(_N_LAYERS + 1)[domain], *blobs, x - 0.5]).astype(np.float32)
+    domain = np.clip((height * _SETTINGS.n_layers).astype(int), 0, _SETTINGS.n_layers - 1)
+    domain[np.linalg.norm(xy - random.uniform(0.3, 0.7, 2), axis=1) < _SETTINGS.lesion_radius] = _SETTINGS.n_layers
+    centres = random.uniform(0.1, 0.9, (_SETTINGS.n_blobs, 2))
+    blobs = [np.exp(-np.square(xy - centre).sum(1) / (2 * _SETTINGS.blob_sd**2)) for centre in centres]
+    return domain, np.column_stack([np.eye(_SETTINGS.n_layers + 1)[domain], *blobs, x - 0.5]).astype(np.float32)

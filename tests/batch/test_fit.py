@@ -123,6 +123,7 @@ def test_inputs_and_foreign_files_are_never_overwritten(fit, slides, tmp_path):
         (["a"], {"likelyhood": "nb"}, TypeError, "Did you mean 'likelihood'"),
         (["a"], {"likelihood": "zimb"}, ValueError, "Did you mean 'zinb'"),
         (["a"], {"domains": 7}, TypeError, "True or False"),
+        (["a"], {"n_domains": 2000}, ValueError, "n_domains"),
         (["a"], {"jobs": 0}, ValueError, "at least 1"),
         (["a"], {"joint": True}, ValueError, "at least two slides"),
         (["a", "b"], {"coordinates": "xy.csv"}, ValueError, "one table of counts"),

@@ -19,5 +19,5 @@ def test_failed_write_keeps_the_old_file(tmp_path, monkeypatch, nameless):
         raise OSError("The disk is full")
     assert (names_in(tmp_path), path.read_text()) == (["a[1].html"], "old")
     (tmp_path / ".a[1].html.0123456789ab.partial").touch()
-    _outputs.sweep([path])
+    _outputs.remove_partial_files([path])
     assert names_in(tmp_path) == ["a[1].html"]

@@ -66,6 +66,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_worker_killed_mid_fit(slides, tmp_path, monkeypatch):
     monkeypatch.setenv("HELD", str(held := tmp_path / "held"))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
@@ -120,6 +121,7 @@ def test_slide_that_kills_every_worker_fails_alone(monkeypatch):
     assert [(outcomes[name].ok, outcomes[name].message) for name in "bc"] == [(True, "")] * 2
 
 
+@pytest.mark.slow
 def test_killed_command_leaves_no_partial_file_and_the_rerun_finishes(fit, slides, tmp_path, capsys):
     flags = ["--out", tmp_path / "out", "--max-epochs", "2", "--n-blocks", "0", "--no-calibration"]
     ended = subprocess.run([sys.executable, "-c", DIE_WHILE_WRITING, "fit", *slides, *flags], check=False)

@@ -17,6 +17,7 @@ from PIL import Image
 
 import stgp
 from stgp._cli import main
+from stgp.batch._report import Report
 
 DATA = Path(__file__).parents[2] / "data"
 
@@ -97,6 +98,26 @@ def test_bad_input_is_one_line(tmp_path, monkeypatch, arguments, message):
     assert result.exit_code == 1
     assert re.fullmatch(rf"Error: .*{message}.*\n", result.output)
     assert not Path("out").exists()
+
+
+def test_labels_and_genes_of_two_tables_reach_the_fit(tmp_path, monkeypatch):
+    monkeypatch.setattr(Report, "pictures", lambda self, genes: {})
+    adata = stgp.datasets.simulate(90, 12)
+    sections = {"one": np.repeat(["1.1", "1.10", "007"], 30), "two": np.repeat(["12", "13"], 45)}
+    adata.to_df().assign(total_counts=np.ravel(adata.X.sum(1))).to_csv(tmp_path / "counts.csv")
+    for name, labels in sections.items():
+        positions = pd.DataFrame(adata.obsm["spatial"], adata.obs_names, ["x", "y"])
+        positions.assign(section=labels).to_csv(tmp_path / f"{name}.csv")
+    (tmp_path / "sheet.csv").write_text("sample,path,coordinates\none,counts.csv,one.csv\ntwo,counts.csv,two.csv\n")
+    flags = "--library-key section --joint --max-epochs 2 --n-blocks 0 --no-calibration"
+    result = run("fit", "--samples", tmp_path / "sheet.csv", "--out", tmp_path / "out", *flags.split())
+    assert result.exit_code == 0
+    assert "'total_counts'" in result.output
+    one, joint = (ad.read_h5ad(tmp_path / "out" / f"{name}.h5ad") for name in ("one", "joint"))
+    assert list(one.var_names) == list(joint.var_names) == list(adata.var_names)
+    assert list(one.obs["section"]) == list(sections["one"])
+    assert list(joint.obs["section"]) == [*sections["one"], *sections["two"]]
+    assert list(joint.obs["sample"].unique()) == ["one: 1.1", "one: 1.10", "one: 007", "two: 12", "two: 13"]
 
 
 def test_demo(tmp_path, monkeypatch):

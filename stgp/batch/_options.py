@@ -1,0 +1,63 @@
+"""What is done to every slide, checked once before any is read."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from stgp._data.lookup import suggest
+from stgp._data.options import as_seed, check_count
+from stgp._data.store import check_name
+
+
+@dataclass(frozen=True)
+class BatchOptions:
+    """`model` has every option of `fit_mogp` that shapes the fit, defaults included."""
+
+    model: dict[str, Any]
+    device: str
+    bin_size: int | None
+    domains: bool
+    n_domains: int | None
+    spatial_genes: bool
+    calibration: bool
+
+    @classmethod
+    def check(
+        cls,
+        options: dict[str, Any],
+        *,
+        bin_size: int | None,
+        domains: bool,
+        n_domains: int | None,
+        spatial_genes: bool,
+        calibration: bool,
+    ) -> Self:
+        from stgp.tl._domains import MAX_DOMAINS
+        from stgp.tl._fit_mogp import check_options, fit_mogp
+
+        parameters = inspect.signature(fit_mogp).parameters
+        model = {name: p.default for name, p in parameters.items() if name not in ("adata", "copy", "progress")}
+        for name, value in options.items():
+            if name not in model:
+                raise TypeError(f"{name!r} is not an option of a batch or of fit_mogp. {suggest(name, model)}")
+            # Plain values can be sent to a worker and compared with those of an earlier run.
+            is_many = hasattr(value, "__iter__") and not isinstance(value, str)
+            model[name] = np.asarray(list(value)).tolist() if is_many else value
+        model["rng"] = as_seed(model["rng"])
+        for name, flag in (("domains", domains), ("spatial_genes", spatial_genes), ("calibration", calibration)):
+            if not isinstance(flag, bool | np.bool_):
+                raise TypeError(f"{name} must be True or False, not {flag!r}.")
+        check_count("bin_size", bin_size, optional=True)
+        check_count("n_domains", n_domains, maximum=MAX_DOMAINS, optional=True)
+        check_name(model["key_added"])
+        check_options(model)
+        device = str(model.pop("device"))
+        domains = bool(domains) or n_domains is not None
+        return cls(model, device, bin_size, domains, n_domains, bool(spatial_genes), bool(calibration))
+
+    def described(self) -> dict[str, Any]:
+        """All that the result depends on. The device is left out, so that a rerun may use another."""
+        steps = ("bin_size", "domains", "n_domains", "spatial_genes", "calibration")
+        return self.model | {name: getattr(self, name) for name in steps}
