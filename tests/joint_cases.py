@@ -39,10 +39,10 @@ def observe(family, f):
     return f + 0.2 * torch.randn_like(f) if family == "gaussian" else torch.poisson((1.5 + f).exp())
 
 
-def random_model(family="gaussian", *, n_genes=4, latent_sd=0.1, **settings):
+def random_model(family="gaussian", *, n_genes=4, latent_sd=0.1, **options):
     """A model with nothing left at its starting value, in eval mode."""
     config = {"n_effects": 0, "n_features": 0, "n_slides": 1, "n_axes": 2, "n_latent": 2, "n_inducing": 8}
-    config |= {"kernel": "rbf", "n_blocks": 2, "lipschitz": 0.3, "tighter_bound": False} | settings
+    config |= {"kernel": "rbf", "n_blocks": 2, "lipschitz": 0.3, "tighter_bound": False} | options
     model = JointModel(family=family, n_genes=n_genes, **config)
     with torch.no_grad():
         for parameter in model.parameters():

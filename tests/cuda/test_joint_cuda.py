@@ -6,7 +6,7 @@ from joint_cases import maps, observations, observe, places, random_model, whole
 
 from stgp._core.elbo import negative_elbo
 from stgp._core.likelihoods.genewise import LIKELIHOODS
-from stgp._core.models.joint.batches import Batch
+from stgp._core.models.joint.batches import EntryBatch
 from stgp._core.models.joint.fit import add_joint_genes, fit_joint
 from stgp._core.runtime import isolated
 
@@ -28,7 +28,7 @@ def test_the_loss_and_its_gradients_equal_those_on_the_cpu(family):
     for device in (torch.device("cpu"), DEVICE):
         moved = copy.deepcopy(model).to(device)
         parts = (part.to(device) if torch.is_tensor(part) else part for part in batch)
-        loss = negative_elbo(moved.model, moved.guide, Batch(*parts))
+        loss = negative_elbo(moved.model, moved.guide, EntryBatch(*parts))
         results.append([loss, *torch.autograd.grad(loss, [moved.latent_ph, *moved.fields.parameters()])])
     torch.testing.assert_close(*results, rtol=1e-2, atol=1e-2, check_device=False)
 

@@ -18,13 +18,13 @@ _LOG_2 = math.log(2)
 
 def kernel_matrix(kernel: str, t_nd: torch.Tensor, z_md: torch.Tensor) -> torch.Tensor:
     centre_d = z_md.detach().mean(0)
-    return _Matrix.apply(kernel, t_nd - centre_d, z_md - centre_d)
+    return _KernelMatrix.apply(kernel, t_nd - centre_d, z_md - centre_d)
 
 
 def kernel_expansion(kernel: str, t_nd: torch.Tensor, z_md: torch.Tensor, alpha_m: torch.Tensor) -> torch.Tensor:
     """Σ_m α_m k(t, z_m), in pieces that stay in the cache. The whole matrix is never held."""
     centre_d = z_md.detach().mean(0)
-    return _Expansion.apply(kernel, t_nd - centre_d, z_md - centre_d, alpha_m)
+    return _KernelExpansion.apply(kernel, t_nd - centre_d, z_md - centre_d, alpha_m)
 
 
 def _factors(t_nd: torch.Tensor, z_md: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -49,7 +49,7 @@ def _with_ones(points_nd: torch.Tensor) -> torch.Tensor:
     return torch.cat([torch.ones_like(points_nd[:, :1]), points_nd], 1)
 
 
-def _pull(sums_en: torch.Tensor, points_nd: torch.Tensor) -> torch.Tensor:
+def _weighted_offsets(sums_en: torch.Tensor, points_nd: torch.Tensor) -> torch.Tensor:
     """Σ w (other − point), from Σ w and Σ w other."""
     return sums_en[1:].T - sums_en[0, :, None] * points_nd
 
@@ -71,7 +71,7 @@ def _matern_slope(kernel: str, exponent: torch.Tensor) -> torch.Tensor:
     return 5 / 3 * (1 + scaled) * torch.exp(-scaled)
 
 
-class _Matrix(torch.autograd.Function):
+class _KernelMatrix(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernel: str, t_nd: torch.Tensor, z_md: torch.Tensor) -> torch.Tensor:
         exponent_nm = torch.mm(*_factors(t_nd, z_md))
@@ -84,10 +84,14 @@ class _Matrix(torch.autograd.Function):
     def backward(ctx: Any, grad_nm: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         t_nd, z_md, saved_nm = ctx.saved_tensors
         weight_nm = grad_nm * (saved_nm if ctx.kernel == "rbf" else _matern_slope(ctx.kernel, saved_nm))
-        return None, _pull(_with_ones(z_md).T @ weight_nm.T, t_nd), _pull(_with_ones(t_nd).T @ weight_nm, z_md)
+        return (
+            None,
+            _weighted_offsets(_with_ones(z_md).T @ weight_nm.T, t_nd),
+            _weighted_offsets(_with_ones(t_nd).T @ weight_nm, z_md),
+        )
 
 
-class _Expansion(torch.autograd.Function):
+class _KernelExpansion(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernel: str, t_nd: torch.Tensor, z_md: torch.Tensor, alpha_m: torch.Tensor) -> torch.Tensor:
         ctx.kernel = kernel
@@ -111,7 +115,7 @@ class _Expansion(torch.autograd.Function):
                 by_centre_em.addmm_(points_en[:, rows], slope)
         return (
             None,
-            grad_n[:, None] * _pull(torch.cat(by_point, 1), t_nd),
-            alpha_m[:, None] * _pull(by_centre_em, z_md),
+            grad_n[:, None] * _weighted_offsets(torch.cat(by_point, 1), t_nd),
+            alpha_m[:, None] * _weighted_offsets(by_centre_em, z_md),
             by_centre_em[0] if ctx.kernel == "rbf" else grad_alpha_m,
         )

@@ -12,7 +12,7 @@ from stgp._core.gp.sparse import SparseGP
 from stgp._core.models.joint.expansion import kernel_expansion, kernel_matrix
 
 
-class Field(nn.Module):
+class SlideGP(nn.Module):
     """f(x, h) = g(Φ(x, h)), where g is a GP whose whitened inducing values have q(u) = N(mean, scale scaleᵀ).
 
     Φ's output is measured in `unit_d`, the length scales at the start, so that one learning rate
@@ -65,12 +65,14 @@ class Field(nn.Module):
         return unexplained_e + (weights_em @ self.scale_mm).square().sum(-1), unexplained_e
 
     @torch.no_grad()
-    def natural_step(self, grad_mean_m: torch.Tensor, grad_scale_mm: torch.Tensor, rate: float, reach: float) -> None:
+    def natural_step(
+        self, grad_mean_m: torch.Tensor, grad_scale_mm: torch.Tensor, rate: float, max_move: float
+    ) -> None:
         """A natural-gradient step on q(u), given the gradients of the negative ELBO.
 
         At rate 1, on all the data and under Gaussian noise, it lands on the optimum. It works in the
         coordinates that whiten q(u), where float32 is enough however sharp q(u) is. The step
-        is cut short so that f moves by at most `reach` at any inducing point: one huge count would
+        is cut short so that f moves by at most `max_move` at any inducing point: one huge count would
         otherwise throw it far past the optimum.
         """
         excess_mm = (self.scale_mm.T @ grad_scale_mm).tril()
@@ -84,4 +86,4 @@ class Field(nn.Module):
         step_m = rate * (self.scale_mm @ (grad_mean_m @ self.scale_mm))
         inducing_md = self.gp.inducing_md.double()
         move = (cholesky(self.gp.covariance(inducing_md, inducing_md)) @ step_m.double()).abs().max()
-        self.mean_m.sub_(step_m * (reach / move).clamp_max(1).to(step_m.dtype))
+        self.mean_m.sub_(step_m * (max_move / move).clamp_max(1).to(step_m.dtype))

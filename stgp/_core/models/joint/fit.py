@@ -4,20 +4,15 @@ import math
 
 import torch
 
-from stgp._core.models.joint.batches import Batches
+from stgp._core.models.joint.batches import BatchSampler
 from stgp._core.models.joint.model import JointModel
-from stgp._core.models.joint.sketch import Sketch, principal_latents, sketch
+from stgp._core.models.joint.settings import DEFAULT_SETTINGS, JointSettings
+from stgp._core.models.joint.sketch import LowRankSketch, make_sketch, principal_latents
 from stgp._core.models.joint.start import plan_field, start_model
 from stgp._core.models.joint.stepper import JointStepper
 from stgp._core.observations import Observations
 from stgp._core.places import Places
 from stgp._core.train import History, Schedule, train
-
-__all__ = ["JointModel", "add_joint_genes", "fit_joint"]
-
-_N_LATENT, _N_INDUCING = 4, 256
-_GENE_ARRAYS = ("latent_ph", "latent_log_sd_ph", "prior_mean_ph", "likelihood.")
-_REFERENCE_SPOTS, _REFERENCE_GENES = 2048, 256
 
 
 def fit_joint(
@@ -34,21 +29,25 @@ def fit_joint(
     max_epochs: int | None = None,
     device: torch.device | str = "cpu",
     progress: bool = False,
+    settings: JointSettings = DEFAULT_SETTINGS,
 ) -> tuple[JointModel, History]:
     """`data` is on the CPU, and so is the model that comes back, in eval mode. `lipschitz=None` means no bound."""
     if tighter_bound and family != "gaussian":
         raise ValueError(f"The tighter bound needs likelihood='gaussian', not {family!r}. Leave tighter_bound out.")
-    n_latent = n_latent or min(_N_LATENT, data.n_genes)
-    n_inducing = n_inducing or min(_N_INDUCING, int(data.library_n.bincount().max()) * data.n_genes)
+    n_latent = n_latent or min(settings.n_latent, data.n_genes)
+    n_inducing = n_inducing or min(settings.n_inducing, int(data.library_n.bincount().max()) * data.n_genes)
     kernel = kernel or "rbf"
-    first = sketch(data, family, n_latent)
-    latent_ph, gain_h = principal_latents(data, first, n_latent)
+    sketch = make_sketch(data, family, n_latent, settings)
+    latent_ph, gain_h = principal_latents(data, sketch, n_latent, settings)
     n_slides = int(data.library_n.max()) + 1
     plans = {
-        k: plan_field(data, k, first, latent_ph, gain_h, n_inducing, kernel) for k in data.library_n.unique().tolist()
+        k: plan_field(data, k, sketch, latent_ph, gain_h, n_inducing, kernel, settings)
+        for k in data.library_n.unique().tolist()
     }
     if lipschitz == "auto":
-        lipschitz = _auto_bound(min(float(plan.unit_d.min()) for plan in plans.values()), n_blocks)
+        # L blocks move a point by about L times the bound, and this lets them move it by about a length scale.
+        shortest_length = min(float(plan.unit_d.min()) for plan in plans.values())
+        lipschitz = min(settings.max_lipschitz, shortest_length / max(n_blocks, 1))
     model = JointModel(
         family=family,
         n_genes=data.n_genes,
@@ -62,39 +61,35 @@ def fit_joint(
         n_blocks=n_blocks,
         lipschitz=math.inf if lipschitz is None else float(lipschitz),
         tighter_bound=family == "gaussian" if tighter_bound is None else tighter_bound,
+        settings=settings,
     )
-    seen_p = first.n_observed_p > 0
-    start_model(model, first, latent_ph, gain_h, plans)
+    seen_p = sketch.n_observed_p > 0
+    start_model(model, sketch, latent_ph, gain_h, plans)
     _learn_prior(model, gene_features, seen_p)
-    history = _train(model, data, first, device, max_epochs=max_epochs, progress=progress)
+    history = _train(model, data, sketch, device, max_epochs=max_epochs, progress=progress)
     _learn_prior(model, gene_features, seen_p)
     return model, history
-
-
-def _auto_bound(shortest_length: float, n_blocks: int) -> float:
-    """Let the network move a point by about a length scale, and never fold space.
-
-    Positions and h are of the order of one, so L blocks move a point by about L c.
-    """
-    return min(0.9, shortest_length / max(n_blocks, 1))
 
 
 def _train(
     model: JointModel,
     data: Observations,
-    first: Sketch,
+    sketch: LowRankSketch,
     device: torch.device | str,
     *,
     progress: bool,
     max_epochs: int | None = None,
     genes_only: bool = False,
 ) -> History:
-    # The loss is in nats an entry, and an entry of counts tells far less than a measured value.
-    tolerance = 8e-2 if model.likelihood.family == "gaussian" else 4e-4
-    window, epoch_limit = (2, 24) if genes_only else (6, 100)
-    schedule = Schedule(window, tolerance, epoch_limit, anneal_share=0.5)
-    batches = Batches(data, first.importance(), torch.device(device))
-    n_terms = max(1.0, float(first.n_observed_p.sum()))
+    settings = model.settings
+    schedule = Schedule(
+        settings.added_genes_window if genes_only else settings.window,
+        settings.gaussian_tolerance if model.likelihood.family == "gaussian" else settings.count_tolerance,
+        settings.added_genes_epoch_limit if genes_only else settings.epoch_limit,
+        settings.anneal_share,
+    )
+    batches = BatchSampler(data, sketch.importance(), torch.device(device), settings)
+    n_terms = max(1.0, float(sketch.n_observed_p.sum()))
     stepper = JointStepper(model.to(device).train(), batches, n_terms, genes_only=genes_only)
     history = train(stepper, schedule, max_epochs=max_epochs, progress=progress, label="T-LVMOGP")
     model.zero_grad()
@@ -114,7 +109,9 @@ def _learn_prior(model: JointModel, features_pk: torch.Tensor | None, seen_p: to
         model.feature_weights_kh[:-1] = torch.tensor(ridge.coef_).reshape(n_latent, -1).T
         model.feature_weights_kh[-1] = torch.tensor(ridge.intercept_)
         known_h = model.latent_log_sd_ph[seen_p].exp().square().mean(0)
-        model.prior_sd_h.copy_((known_h - torch.tensor(ridge.best_score_)).sqrt().clamp_min(0.05))
+        model.prior_sd_h.copy_(
+            (known_h - torch.tensor(ridge.best_score_)).sqrt().clamp_min(model.settings.min_prior_sd)
+        )
     _set_prior(model, features_pk, seen_p)
 
 
@@ -139,36 +136,27 @@ def add_joint_genes(
     n_features = model.config["n_features"]
     if (given := 0 if gene_features is None else gene_features.shape[1]) != n_features:
         raise ValueError(f"The fit has {n_features} features for each gene, but the further genes have {given}.")
-    old = model.state_dict()
-    added = _resized(model, data.n_genes)
-    added.load_state_dict({name: old[name] for name in old if not name.startswith(_GENE_ARRAYS)}, strict=False)
-    first = sketch(data, model.config["family"], 1)
-    added.likelihood.load_state_dict(first.likelihood.state_dict())
-    _set_prior(added, gene_features, first.n_observed_p > 0)
-    _place_genes(added, model, data, first)
+    added = model.for_other_genes(data.n_genes)
+    sketch = make_sketch(data, model.config["family"], 1, model.settings)
+    added.likelihood.load_state_dict(sketch.likelihood.state_dict())
+    _set_prior(added, gene_features, sketch.n_observed_p > 0)
+    _place_genes(added, model, data, sketch)
     added.fields.requires_grad_(False)
-    _train(added, data, first, device, progress=progress, genes_only=True)
-    _set_prior(added, gene_features, first.n_observed_p > 0)
+    _train(added, data, sketch, device, progress=progress, genes_only=True)
+    _set_prior(added, gene_features, sketch.n_observed_p > 0)
 
-    new = added.state_dict()
-    grown = _resized(model, len(model.latent_ph) + data.n_genes)
-    grown.load_state_dict(
-        {name: torch.cat([old[name], new[name]]) if name.startswith(_GENE_ARRAYS) else old[name] for name in old}
-    )
+    grown = model.for_other_genes(len(model.latent_ph) + data.n_genes)
+    with torch.no_grad():
+        for joined, old, new in zip(grown.per_gene(), model.per_gene(), added.per_gene(), strict=True):
+            joined.copy_(torch.cat([old, new]))
     return grown.eval()
 
 
-def _resized(model: JointModel, n_genes: int) -> JointModel:
-    config = model.config.copy()
-    config["n_genes"] = n_genes
-    return JointModel(**config)
-
-
 @torch.no_grad()
-def _place_genes(added: JointModel, model: JointModel, data: Observations, first: Sketch) -> None:
+def _place_genes(added: JointModel, model: JointModel, data: Observations, sketch: LowRankSketch) -> None:
     """Start q(h) where it would be if f were linear in h, with the slopes that the old genes show."""
-    rows = torch.randperm(data.n_spots)[:_REFERENCE_SPOTS]
-    genes = torch.randperm(model.config["n_genes"])[:_REFERENCE_GENES]
+    rows = torch.randperm(data.n_spots)[: model.settings.n_reference_spots]
+    genes = torch.randperm(model.config["n_genes"])[: model.settings.n_reference_genes]
     maps_pn = model.mean(Places(data.position_nd[rows], data.library_n[rows]), genes).T.double()
     design_ph = torch.cat([torch.ones(len(genes), 1), model.latent_ph[genes]], 1).double()
     eye_hh = torch.eye(design_ph.shape[1])
@@ -177,10 +165,12 @@ def _place_genes(added: JointModel, model: JointModel, data: Observations, first
     planes_hn = planes_hn - level_h[:, None]
     slopes_hn = planes_hn[1:]
 
-    information_p1 = (first.precision_p * first.n_observed_p)[:, None].double() / len(rows)
+    information_p1 = (sketch.precision_p * sketch.n_observed_p)[:, None].double() / len(rows)
     prior_precision_h = added.prior_sd_h.double() ** -2
     precision_phh = information_p1[..., None] * (slopes_hn @ slopes_hn.T) + prior_precision_h.diag()
-    overlap_ph = first.loadings_pj.double() @ (slopes_hn @ first.scores_nj[rows].double()).T - slopes_hn @ planes_hn[0]
+    overlap_ph = (
+        sketch.loadings_pj.double() @ (slopes_hn @ sketch.scores_nj[rows].double()).T - slopes_hn @ planes_hn[0]
+    )
     latent_ph = torch.linalg.solve(precision_phh, information_p1 * overlap_ph + prior_precision_h * added.prior_mean_ph)
     added.latent_ph.copy_(latent_ph)
     added.latent_log_sd_ph.copy_(-0.5 * precision_phh.diagonal(dim1=1, dim2=2).log())

@@ -11,17 +11,13 @@ from torch import nn
 
 from stgp._core.likelihoods.genewise import GeneLikelihood
 from stgp._core.models.joint import posterior as joint_posterior
-from stgp._core.models.joint.field import Field
+from stgp._core.models.joint.field import SlideGP
+from stgp._core.models.joint.settings import DEFAULT_SETTINGS, JointSettings
 from stgp._core.models.posterior import Moments
 from stgp._core.places import Places
 
-_N_NODES = 7
-# The prior sd of a gene's log noise about that of all genes. Without it a gene seen at few spots
-# is fitted exactly by its h, and then claims to have no noise.
-_NOISE_SPREAD = 0.25
 
-
-class Batch(NamedTuple):
+class EntryBatch(NamedTuple):
     """Some spots of one slide by some genes.
 
     Each entry stands for `weight_np` entries of the slide: none, if it is unobserved. The variance of f
@@ -68,8 +64,10 @@ class JointModel(nn.Module):
         n_blocks: int,
         lipschitz: float,
         tighter_bound: bool,
+        settings: JointSettings = DEFAULT_SETTINGS,
     ) -> None:
         super().__init__()
+        self.settings = settings
         sizes = {
             "n_genes": n_genes,
             "n_effects": n_effects,
@@ -88,7 +86,8 @@ class JointModel(nn.Module):
         }
         self.likelihood = GeneLikelihood(str(family), n_genes, n_effects)
         self.fields = nn.ModuleList(
-            Field(int(n_axes + n_latent), n_inducing, str(kernel), n_blocks, float(lipschitz)) for _ in range(n_slides)
+            SlideGP(int(n_axes + n_latent), n_inducing, str(kernel), n_blocks, float(lipschitz))
+            for _ in range(n_slides)
         )
         self.latent_ph = nn.Parameter(torch.zeros(n_genes, n_latent))
         self.latent_log_sd_ph = nn.Parameter(torch.zeros(n_genes, n_latent))
@@ -96,40 +95,55 @@ class JointModel(nn.Module):
         self.register_buffer("prior_sd_h", torch.ones(n_latent))
         # The last row is the intercept.
         self.register_buffer("feature_weights_kh", torch.zeros(n_features + 1, n_latent))
-        nodes, weights = np.polynomial.hermite_e.hermegauss(_N_NODES)
+        nodes, weights = np.polynomial.hermite_e.hermegauss(settings.n_quadrature_nodes)
         self.register_buffer("nodes_q", torch.tensor(nodes, dtype=torch.float32), persistent=False)
         self.register_buffer("node_weights_q", torch.tensor(weights / weights.sum()).float(), persistent=False)
 
-    def field(self, slide: int) -> Field:
+    def field(self, slide: int) -> SlideGP:
         field = self.fields[slide]
-        assert isinstance(field, Field)
+        assert isinstance(field, SlideGP)
         return field
 
-    def guide(self, batch: Batch) -> None:
+    def per_gene(self) -> list[torch.Tensor]:
+        """The tensors that have a row for each gene."""
+        return [self.latent_ph, self.latent_log_sd_ph, self.prior_mean_ph, *self.likelihood.per_gene()]
+
+    @torch.no_grad()
+    def for_other_genes(self, n_genes: int) -> "JointModel":
+        """A copy of all that genes share, with the tensors of `n_genes` genes at their initial values."""
+        config: dict[str, Any] = self.config | {"n_genes": n_genes}
+        other = JointModel(**config, settings=self.settings)
+        other.fields.load_state_dict(self.fields.state_dict())
+        other.prior_sd_h.copy_(self.prior_sd_h)
+        other.feature_weights_kh.copy_(self.feature_weights_kh)
+        return other
+
+    def guide(self, batch: EntryBatch) -> None:
         pyro.sample("u", self.field(batch.slide).posterior())
         pyro.sample("h", dist.Normal(self.latent_ph, self.latent_log_sd_ph.exp(), validate_args=False).to_event(2))
 
-    def model(self, batch: Batch) -> None:
-        """u is integrated out: `y` scores the data at E f, and `spread` turns that into E log p(y | f)."""
+    def model(self, batch: EntryBatch) -> None:
+        """u is integrated out: `y` scores the data at E f, and `variance_term` turns that into E log p(y | f)."""
         field, genes_p = self.field(batch.slide), batch.genes_p
         with poutine.scale(scale=batch.slide_weight):
             pyro.sample("u", field.prior())
         latent_ph = pyro.sample("h", dist.Normal(self.prior_mean_ph, self.prior_sd_h, validate_args=False).to_event(2))
         if self.likelihood.family == "gaussian":
             log_noise_p = self.likelihood.log_noise_p
-            pyro.factor("noise", -0.5 * ((log_noise_p - log_noise_p.mean()) / _NOISE_SPREAD).square().sum())
+            standardised_p = (log_noise_p - log_noise_p.mean()) / self.settings.log_noise_prior_sd
+            pyro.factor("noise", -0.5 * standardised_p.square().sum())
 
         whitener_mm = field.gp.whitener()
         embedded_ed = field.embed(batch.position_nd, latent_ph[genes_p])
         eta_np = field.mean(embedded_ed, whitener_mm).view_as(batch.values_np)
         eta_np = eta_np + batch.offset_n[:, None] + self.likelihood.baseline(batch.design_nc, genes_p)
-        spread_e = self._spread(batch, eta_np, *field.variances(embedded_ed[batch.entries_e], whitener_mm))
+        correction_e = self._variance_term(batch, eta_np, *field.variances(embedded_ed[batch.entries_e], whitener_mm))
         with poutine.scale(scale=batch.slide_weight):
             pyro.factor("y", (batch.weight_np * self.likelihood(eta_np, genes_p).log_prob(batch.values_np)).sum())
-            pyro.factor("spread", (batch.weight_e * spread_e).sum())
+            pyro.factor("variance_term", (batch.weight_e * correction_e).sum())
 
-    def _spread(
-        self, batch: Batch, eta_np: torch.Tensor, variance_e: torch.Tensor, unexplained_e: torch.Tensor
+    def _variance_term(
+        self, batch: EntryBatch, eta_np: torch.Tensor, variance_e: torch.Tensor, unexplained_e: torch.Tensor
     ) -> torch.Tensor:
         """E log p(y | f) − log p(y | E f) at the batch's chosen entries."""
         genes_e = batch.genes_p[batch.entries_e % len(batch.genes_p)]
@@ -140,12 +154,12 @@ class JointModel(nn.Module):
             return -0.5 * ((variance_e - unexplained_e) / noise_e + torch.log1p(unexplained_e / noise_e))
         eta_qe = eta_np.flatten()[batch.entries_e] + self.nodes_q[:, None] * variance_e.sqrt()
         log_prob_qe = self.likelihood(eta_qe, genes_e).log_prob(batch.values_np.flatten()[batch.entries_e])
-        return self.node_weights_q @ (log_prob_qe - log_prob_qe[_N_NODES // 2])  # the middle node is E f
+        return self.node_weights_q @ (log_prob_qe - log_prob_qe[len(self.nodes_q) // 2])  # the middle node is E f
 
     def gene_latents(self) -> tuple[torch.Tensor, torch.Tensor]:
         return self.latent_ph.detach(), self.latent_log_sd_ph.detach().exp()
 
-    def _by_slide(self, places: Places) -> list[tuple[Field, torch.Tensor]]:
+    def _by_slide(self, places: Places) -> list[tuple[SlideGP, torch.Tensor]]:
         return [(self.field(k), (places.library_n == k).nonzero()[:, 0]) for k in places.library_n.unique().tolist()]
 
     @torch.no_grad()
@@ -154,7 +168,7 @@ class JointModel(nn.Module):
         mean_np, variance_np = torch.empty(2, len(places), len(latent_ph), dtype=latent_ph.dtype)
         for field, rows in self._by_slide(places):
             mean_np[rows], variance_np[rows] = joint_posterior.moments(
-                field, places.position_nd[rows], latent_ph, sd_ph
+                field, places.position_nd[rows], latent_ph, sd_ph, self.settings
             )
         return Moments(mean_np, variance_np, mean_np + variance_np / 2)
 
@@ -166,7 +180,9 @@ class JointModel(nn.Module):
         for field, rows in self._by_slide(places):
             whitener_mm = field.gp.whitener()
             for draw_np, drawn_ph in zip(draws_snp, latent_sph, strict=True):
-                draw_np[rows] = joint_posterior.draw(field, whitener_mm, places.position_nd[rows], drawn_ph)
+                draw_np[rows] = joint_posterior.draw(
+                    field, whitener_mm, places.position_nd[rows], drawn_ph, self.settings
+                )
         return draws_snp
 
     @torch.no_grad()
@@ -179,5 +195,5 @@ class JointModel(nn.Module):
 
     def spot_embeddings(self, spots: Places) -> tuple[torch.Tensor, torch.Tensor]:
         """The two are equal: here f depends on a spot through its position alone."""
-        scores_nj = joint_posterior.principal_scores(self.mean, spots, len(self.latent_ph))
+        scores_nj = joint_posterior.principal_scores(self.mean, spots, len(self.latent_ph), self.settings)
         return scores_nj, scores_nj.clone()

@@ -6,15 +6,13 @@ from collections.abc import Callable, Iterator
 import torch
 
 from stgp._core.gp.linalg import cholesky
-from stgp._core.models.joint.field import Field
+from stgp._core.models.joint.field import SlideGP
+from stgp._core.models.joint.settings import JointSettings
 from stgp._core.places import Places
 
 _BLOCK = 2**14  # entries
 _PIECE = 2**18  # entries times inducing points
-_WIDE = 0.5  # length scales of q(h), beyond which f is no longer taken as linear in h
-_N_FREQUENCIES = 128
 _SMOOTHNESS = {"matern12": 0.5, "matern32": 1.5, "matern52": 2.5}
-_N_SCORES, _N_ANCHOR_SPOTS, _N_ANCHOR_GENES = 16, 512, 128
 
 
 def _blocks(n_places: int, n_genes: int) -> Iterator[tuple[slice, slice]]:
@@ -25,7 +23,7 @@ def _blocks(n_places: int, n_genes: int) -> Iterator[tuple[slice, slice]]:
             yield slice(place, place + height), slice(gene, gene + width)
 
 
-def mean(field: Field, position_nd: torch.Tensor, latent_ph: torch.Tensor) -> torch.Tensor:
+def mean(field: SlideGP, position_nd: torch.Tensor, latent_ph: torch.Tensor) -> torch.Tensor:
     whitener_mm = field.gp.whitener()
     mean_np = position_nd.new_empty(len(position_nd), len(latent_ph))
     for rows, genes in _blocks(*mean_np.shape):
@@ -35,13 +33,13 @@ def mean(field: Field, position_nd: torch.Tensor, latent_ph: torch.Tensor) -> to
 
 
 def moments(
-    field: Field, position_nd: torch.Tensor, latent_ph: torch.Tensor, sd_ph: torch.Tensor
+    field: SlideGP, position_nd: torch.Tensor, latent_ph: torch.Tensor, sd_ph: torch.Tensor, settings: JointSettings
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The mean and variance of f over q(u) and q(h): to first order in h, or by cubature where q(h) is wide."""
     n_latent = latent_ph.shape[1]
     length_h = (field.unit_d * field.gp.log_length_d.exp())[-n_latent:]
-    wide_p = (sd_ph / length_h).norm(dim=1) > _WIDE
-    given = _Given(field)
+    wide_p = (sd_ph / length_h).norm(dim=1) > settings.max_linear_sd
+    given = _MomentsGivenLatents(field)
     mean_np, variance_np = position_nd.new_empty(2, len(position_nd), len(latent_ph))
     mean_np[:, ~wide_p], variance_np[:, ~wide_p] = given(position_nd, latent_ph[~wide_p], sd_ph[~wide_p])
     if wide_p.any():
@@ -56,10 +54,10 @@ def moments(
     return mean_np, variance_np
 
 
-class _Given:
+class _MomentsGivenLatents:
     """The moments of f about given h. Whitening and q(u) are folded into one matrix, which halves the cost."""
 
-    def __init__(self, field: Field) -> None:
+    def __init__(self, field: SlideGP) -> None:
         self.field, self.whitener_mm = field, field.gp.whitener()
         scale_mm = field.scale_mm.double()
         # Var f = k − A (I − S) Aᵀ, and I − S can have negative eigenvalues.
@@ -95,43 +93,49 @@ class _Given:
         return (prior - prior.square() * torch.cat(explained)).clamp_min(1e-6 * prior)
 
 
-def draw(field: Field, whitener_mm: torch.Tensor, position_nd: torch.Tensor, latent_ph: torch.Tensor) -> torch.Tensor:
+def draw(
+    field: SlideGP,
+    whitener_mm: torch.Tensor,
+    position_nd: torch.Tensor,
+    latent_ph: torch.Tensor,
+    settings: JointSettings,
+) -> torch.Tensor:
     """One function: a prior draw from random Fourier features, moved to pass through a draw of u.
 
     Each draw has frequencies of its own, so the covariance over draws is exact.
     """
-    gp = field.gp
-    frequencies_df = torch.randn(len(field.unit_d), _N_FREQUENCIES) / gp.log_length_d.exp()[:, None]
+    gp, n_frequencies = field.gp, settings.n_frequencies
+    frequencies_df = torch.randn(len(field.unit_d), n_frequencies) / gp.log_length_d.exp()[:, None]
     if gp.kernel != "rbf":
         smoothness = _SMOOTHNESS[gp.kernel]
-        frequencies_df /= torch.distributions.Gamma(smoothness, smoothness).sample((_N_FREQUENCIES,)).sqrt()
-    phase_f = 2 * math.pi * torch.rand(_N_FREQUENCIES)
-    weights_f = (2 * gp.log_variance.exp() / _N_FREQUENCIES).sqrt() * torch.randn(_N_FREQUENCIES)
+        frequencies_df /= torch.distributions.Gamma(smoothness, smoothness).sample((n_frequencies,)).sqrt()
+    phase_f = 2 * math.pi * torch.rand(n_frequencies)
+    weights_f = (2 * gp.log_variance.exp() / n_frequencies).sqrt() * torch.randn(n_frequencies)
 
     def prior(embedded_ed: torch.Tensor) -> torch.Tensor:
         return torch.addmm(phase_f, embedded_ed, frequencies_df).cos_() @ weights_f
 
-    shortfall_m = field.posterior().sample() - prior(gp.inducing_md) @ whitener_mm
+    residual_m = field.posterior().sample() - prior(gp.inducing_md) @ whitener_mm
     draw_np = position_nd.new_empty(len(position_nd), len(latent_ph))
     for rows, genes in _blocks(*draw_np.shape):
         block, embedded_ed = draw_np[rows, genes], field.embed(position_nd[rows], latent_ph[genes])
-        block.copy_((prior(embedded_ed) + field.mean(embedded_ed, whitener_mm, shortfall_m)).view_as(block))
+        block.copy_((prior(embedded_ed) + field.mean(embedded_ed, whitener_mm, residual_m)).view_as(block))
     return draw_np
 
 
 def principal_scores(
-    mean_at: Callable[[Places, torch.Tensor], torch.Tensor], spots: Places, n_genes: int
+    mean_at: Callable[[Places, torch.Tensor], torch.Tensor], spots: Places, n_genes: int, settings: JointSettings
 ) -> torch.Tensor:
     """The leading principal components of f over all genes.
 
     The axes come from some spots by all genes. f has low rank, so each spot's scores then follow from a few genes.
     """
-    rows = torch.linspace(0, len(spots) - 1, min(len(spots), _N_ANCHOR_SPOTS)).round().long()
+    rows = torch.linspace(0, len(spots) - 1, min(len(spots), settings.n_score_spots)).round().long()
     anchors_np = mean_at(Places(spots.position_nd[rows], spots.library_n[rows]), torch.arange(n_genes)).double()
     centre_p = anchors_np.mean(0)
     left_nj, values_j, right_jp = torch.linalg.svd(anchors_np - centre_p, full_matrices=False)
-    rank = min(_N_SCORES, len(values_j))
-    genes = right_jp[: 2 * rank].square().sum(0).topk(min(n_genes, _N_ANCHOR_GENES)).indices
+    rank = min(settings.n_spot_scores, len(values_j))
+    genes = right_jp[: 2 * rank].square().sum(0).topk(min(n_genes, settings.n_score_genes)).indices
     if len(genes) == n_genes:
         readout_gj = right_jp[:rank, genes].T
     else:

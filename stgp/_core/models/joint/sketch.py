@@ -6,16 +6,14 @@ import torch
 
 from stgp._core.likelihoods.genewise import GeneLikelihood
 from stgp._core.models.completion import complete, needs_completion
+from stgp._core.models.joint.settings import JointSettings
 from stgp._core.models.start import start
 from stgp._core.observations import Observations
 
-_RANK = 16
-_N_PATCHES = 256
-
 
 @dataclass(frozen=True)
-class Sketch:
-    """f ≈ `scores_nj @ loadings_pj.T`. An entry of gene p tells `precision_p` about it, at a typical spot."""
+class LowRankSketch:
+    """f ≈ `scores_nj @ loadings_pj.T`. `precision_p` is the information on f in a gene's typical entry."""
 
     likelihood: GeneLikelihood
     scores_nj: torch.Tensor
@@ -30,9 +28,9 @@ class Sketch:
 
 
 @torch.no_grad()
-def sketch(data: Observations, family: str, rank: int) -> Sketch:
-    first = start(data, family, max(rank, _RANK))
-    likelihood, scores_nj, loadings_pj = first.likelihood, first.scores_nj, first.loadings_pj
+def make_sketch(data: Observations, family: str, rank: int, settings: JointSettings) -> LowRankSketch:
+    initial = start(data, family, max(rank, settings.sketch_rank))
+    likelihood, scores_nj, loadings_pj = initial.likelihood, initial.scores_nj, initial.loadings_pj
     if family != "gaussian":
         mean_p = likelihood.intercept_p.exp() * data.offset_n.exp().mean()
         precision_p = mean_p if family == "poisson" else mean_p / (1 + mean_p / likelihood.log_r().exp())
@@ -40,15 +38,17 @@ def sketch(data: Observations, family: str, rank: int) -> Sketch:
         if needs_completion(data, family):
             scores_nj, loadings_pj = complete(data, likelihood, scores_nj, loadings_pj)
         precision_p = likelihood.noise_sd() ** -2
-    return Sketch(likelihood, scores_nj, loadings_pj, precision_p, data.observed_per_gene())
+    return LowRankSketch(likelihood, scores_nj, loadings_pj, precision_p, data.observed_per_gene())
 
 
-def principal_latents(data: Observations, sketch: Sketch, n_latent: int) -> tuple[torch.Tensor, torch.Tensor]:
+def principal_latents(
+    data: Observations, sketch: LowRankSketch, n_latent: int, settings: JointSettings
+) -> tuple[torch.Tensor, torch.Tensor]:
     """h of unit variance along the axes on which genes' maps differ most, and the sd of f along each axis.
 
     Scores are first averaged over small patches, since what varies within one is beyond the sparse GP.
     """
-    patch_n = _patches(data)
+    patch_n = _patches(data, settings.n_patches)
     size_k = torch.bincount(patch_n).clamp_min(1)[:, None]
     totals_kj = torch.zeros(len(size_k), sketch.scores_nj.shape[1]).index_add_(0, patch_n, sketch.scores_nj)
     root_jj = torch.linalg.qr(totals_kj / (size_k * data.n_spots).sqrt()).R
@@ -62,12 +62,12 @@ def principal_latents(data: Observations, sketch: Sketch, n_latent: int) -> tupl
     return latent_ph / gain_h, gain_h
 
 
-def _patches(data: Observations) -> torch.Tensor:
+def _patches(data: Observations, n_patches: int) -> torch.Tensor:
     """Each spot's nearest among some random spots of its slide."""
     patch_n = torch.zeros(data.n_spots, dtype=torch.int64)
     for slide in data.library_n.unique().tolist():
         rows = (data.library_n == slide).nonzero()[:, 0]
-        centres_kd = data.position_nd[rows[torch.randperm(len(rows))[:_N_PATCHES]]]
+        centres_kd = data.position_nd[rows[torch.randperm(len(rows))[:n_patches]]]
         for part in rows.split(2**14):
-            patch_n[part] = slide * _N_PATCHES + torch.cdist(data.position_nd[part], centres_kd).argmin(1)
+            patch_n[part] = slide * n_patches + torch.cdist(data.position_nd[part], centres_kd).argmin(1)
     return patch_n

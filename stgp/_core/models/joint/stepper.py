@@ -6,16 +6,11 @@ from typing import Any
 import torch
 
 from stgp._core.elbo import negative_elbo
-from stgp._core.models.joint.batches import Batches
-from stgp._core.models.joint.field import Field
-from stgp._core.models.joint.model import Batch, JointModel
+from stgp._core.models.joint.batches import BatchSampler
+from stgp._core.models.joint.field import SlideGP
+from stgp._core.models.joint.model import EntryBatch, JointModel
 from stgp._core.runtime import isolated
 from stgp._core.stepper import AdamStepper
-
-_BATCH_ENTRIES = 2**14
-_EPOCH_STEPS, _PROBE_STEPS = 16, 3
-_NATURAL_RATE, _REACH = 0.1, 1.0
-_RATES = {"latent": 0.01, "intercept": 0.003, "spread": 0.03, "kernel": 0.01, "inducing": 0.02, "network": 0.01}
 
 
 class JointStepper(AdamStepper):
@@ -27,27 +22,27 @@ class JointStepper(AdamStepper):
 
     module: JointModel
 
-    def __init__(self, model: JointModel, batches: Batches, n_terms: float, *, genes_only: bool = False) -> None:
-        self.source = batches
-        self.probe: list[Batch] = []
+    def __init__(self, model: JointModel, batches: BatchSampler, n_terms: float, *, genes_only: bool = False) -> None:
+        self.source, self.settings = batches, model.settings
+        self.probe: list[EntryBatch] = []
         self.rate = 1.0
         super().__init__(
             model,
             self._epoch,
-            batch_size=_BATCH_ENTRIES,
+            batch_size=model.settings.batch_entries,
             n_terms=n_terms,
-            learning_rate=_RATES["latent"],
+            learning_rate=model.settings.latent_learning_rate,
             groups=_parameter_groups(model, genes_only),
         )
 
-    def _epoch(self, size: int) -> Iterator[tuple[Batch]]:
-        n_steps = max(_EPOCH_STEPS, 2 * self.source.data.n_genes // self.source.shape(size)[1])
+    def _epoch(self, size: int) -> Iterator[tuple[EntryBatch]]:
+        n_steps = max(self.settings.min_epoch_steps, 2 * self.source.data.n_genes // self.source.shape(size)[1])
         return ((batch,) for batch in self.source(size, n_steps))
 
     def run_epoch(self, rate: float) -> torch.Tensor:
         self.rate = rate
         training_loss = super().run_epoch(rate)
-        self.probe = self.probe or list(self.source(self.batch_size, _PROBE_STEPS))
+        self.probe = self.probe or list(self.source(self.batch_size, self.settings.n_probe_batches))
         with isolated(0, self.source.device), torch.no_grad():
             losses = [negative_elbo(self.module.model, self.module.guide, batch) for batch in self.probe]
         return torch.where(training_loss.isfinite(), torch.stack(losses).mean() / self.n_terms, torch.nan)
@@ -59,8 +54,9 @@ class JointStepper(AdamStepper):
         loss = super().step(batch)
         if field.mean_m.grad is not None and field.scale_mm.grad is not None:
             factor = self.n_terms / batch.slide_weight
+            rate = self.settings.natural_step_rate * self.rate
             field.natural_step(
-                factor * field.mean_m.grad, factor * field.scale_mm.grad, _NATURAL_RATE * self.rate, _REACH
+                factor * field.mean_m.grad, factor * field.scale_mm.grad, rate, self.settings.max_natural_move
             )
         return loss
 
@@ -70,25 +66,27 @@ class JointStepper(AdamStepper):
 
 
 def _parameter_groups(model: JointModel, genes_only: bool) -> list[dict[str, Any]]:
-    likelihood = model.likelihood
+    likelihood, settings = model.likelihood, model.settings
     groups: list[dict[str, Any]] = [
         {"params": [model.latent_ph]},
-        {"params": [likelihood.intercept_p, likelihood.effects_pc], "lr": _RATES["intercept"]},
+        {"params": [likelihood.intercept_p, likelihood.effects_pc], "lr": settings.intercept_learning_rate},
         {
             "params": [model.latent_log_sd_ph, likelihood.log_r_p, likelihood.gate_logit_p, likelihood.log_noise_p],
-            "lr": _RATES["spread"],
+            "lr": settings.spread_learning_rate,
         },
     ]
     for slide in range(0 if genes_only else len(model.fields)):
         field = model.field(slide)
         groups += [
-            {"params": [field.gp.log_length_d, field.gp.log_variance], "lr": _RATES["kernel"]},
-            {"params": [field.gp.inducing_md], "lr": _RATES["inducing"]},
-            # A step of the network must move no point by much of a length scale.
-            {"params": list(field.network.parameters()), "lr": _RATES["network"] * _shortest_length(field)},
+            {"params": [field.gp.log_length_d, field.gp.log_variance], "lr": settings.kernel_learning_rate},
+            {"params": [field.gp.inducing_md], "lr": settings.inducing_learning_rate},
+            {
+                "params": list(field.network.parameters()),
+                "lr": settings.network_learning_rate * _shortest_length(field),
+            },
         ]
     return groups
 
 
-def _shortest_length(field: Field) -> float:
+def _shortest_length(field: SlideGP) -> float:
     return 1.0 if field.unit_d.is_meta else min(1.0, float(field.unit_d.min()))

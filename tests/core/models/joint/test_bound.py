@@ -12,7 +12,8 @@ from stgp._core.elbo import negative_elbo
 from stgp._core.gp.kernels import KERNELS, correlation, squared_distance
 from stgp._core.likelihoods.genewise import LIKELIHOODS
 from stgp._core.models.joint import expansion as joint_expansion
-from stgp._core.models.joint.batches import Batches, make_batch
+from stgp._core.models.joint.batches import BatchSampler, make_batch
+from stgp._core.models.joint.settings import JointSettings
 from stgp._core.models.joint.stepper import JointStepper
 from stgp._core.runtime import isolated
 
@@ -126,7 +127,7 @@ def test_the_loss_is_the_negative_elbo(family):
 def test_the_blocks_of_a_partition_average_to_the_full_loss(family):
     data, model = small_data(family), random_model(family, latent_sd=KNOWN).double()
     parts = [
-        loss(model, make_batch(data, 0, 1.0, spots, genes, torch.full((2,), 6.0)))
+        loss(model, make_batch(data, 0, 1.0, spots, genes, torch.full((2,), 6.0), n_entries=100))
         for spots in torch.randperm(6).split(2)
         for genes in torch.randperm(4).split(2)
     ]
@@ -138,7 +139,9 @@ def test_drawn_batches_average_to_the_full_loss_over_unequal_slides_and_genes():
     data = small_data("gaussian", 200, 5, library=(torch.arange(200) >= 130).long())
     model = random_model(n_genes=5, latent_sd=KNOWN, n_slides=2, n_blocks=0).double()
     full = sum(loss(model, whole_batch(data, slide)) for slide in (0, 1)) - gene_penalty(model)
-    batches = list(Batches(data, torch.tensor([9.0, 1, 2, 0.5, 1]), torch.device("cpu"))(3 * 64, 280))
+    batches = list(
+        BatchSampler(data, torch.tensor([9.0, 1, 2, 0.5, 1]), torch.device("cpu"), model.settings)(3 * 64, 280)
+    )
     assert all(0 in batch.genes_p and len(batch.genes_p.unique()) == 3 for batch in batches)
     assert np.mean([loss(model, batch) for batch in batches]) == pytest.approx(full.item(), rel=0.02)
 
@@ -154,12 +157,10 @@ def test_the_entries_chosen_for_the_variance_weigh_what_all_entries_do():
 
 
 @pytest.mark.parametrize("family", LIKELIHOODS)
-def test_an_epoch_never_leaves_its_device(family, monkeypatch):
+def test_an_epoch_never_leaves_its_device(family):
     """The meta device holds no values, so a copy to the host or a mix of devices is an error."""
-    monkeypatch.setattr("stgp._core.models.joint.stepper._EPOCH_STEPS", 1)
-    monkeypatch.setattr("stgp._core.models.joint.stepper._PROBE_STEPS", 1)
     data = observations(observe(family, torch.zeros(600, 4)), torch.randn(600, 2))
     device = torch.device("meta")
-    model = random_model(family).train().to(device)
-    assert JointStepper(model, Batches(data, torch.ones(4), device), 2400).run_epoch(1.0).is_meta
+    model = random_model(family, settings=JointSettings(min_epoch_steps=1, n_probe_batches=1)).train().to(device)
+    assert JointStepper(model, BatchSampler(data, torch.ones(4), device, model.settings), 2400).run_epoch(1.0).is_meta
     assert model.field(0).scale_mm.grad.is_meta

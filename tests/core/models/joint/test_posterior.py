@@ -6,7 +6,6 @@ from stgp._core.models.joint import posterior as joint_posterior
 from stgp._core.models.joint.model import JointModel
 from stgp._core.places import Places
 from stgp._core.runtime import isolated
-from stgp._core.state import load_arrays, to_arrays
 
 GENES = torch.arange(4)
 
@@ -72,9 +71,22 @@ def test_distances_between_embeddings_are_distances_in_f(n_genes):
     assert torch.equal(state, spatial)
 
 
-def test_a_model_is_rebuilt_from_its_config_and_arrays():
+def test_a_model_is_rebuilt_from_its_config_and_state():
     model, where = random_model("zinb", n_slides=2, lipschitz=float("inf")), places(torch.randn(5, 2), slide=1)
     assert all(type(value) in (int, float, bool, str) for value in model.config.values())
     rebuilt = JointModel(**model.config)
-    load_arrays(rebuilt, to_arrays(model))
+    rebuilt.load_state_dict(model.state_dict())
     assert torch.equal(torch.stack(rebuilt.eval().moments(where, GENES)), torch.stack(model.moments(where, GENES)))
+
+
+def test_every_tensor_is_either_per_gene_or_copied_for_other_genes():
+    model = random_model("zinb", n_genes=11, n_effects=2, n_features=3, n_slides=2)
+    for buffer in model.buffers():
+        buffer.normal_()
+    other = model.for_other_genes(13)
+    per_gene, theirs = {id(tensor) for tensor in model.per_gene()}, other.state_dict()
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if id(tensor) in per_gene:
+            assert (len(tensor), len(theirs[name])) == (11, 13), name
+        else:
+            assert torch.equal(tensor, theirs[name]), name
