@@ -8,19 +8,18 @@ from anndata import AnnData
 from mudata import MuData
 
 from stgp._core.gp.spectral import SPECTRAL_KERNELS
-from stgp._core.models.gplvm.fit import Sizes, fit
 from stgp._core.models.gplvm.view import LIKELIHOODS
-from stgp._core.runtime import isolated, pick_device
+from stgp._core.runtime import pick_device
 from stgp._data.gplvm.encode import ViewEncoder
-from stgp._data.gplvm.record import save_gplvm
+from stgp._data.gplvm.record import result_names, save_gplvm
 from stgp._data.gplvm.transform import TRANSFORMS
 from stgp._data.gplvm.views import check_linked, kind_of, pick_views, read_view
 from stgp._data.lookup import UnknownNameError, suggest
-from stgp._data.options import Seed, as_seed, check_choice, check_count
+from stgp._data.options import MAX_LATENT, Seed, as_seed, check_choice, check_count
 from stgp._data.store import check_target
+from stgp._fitted.gplvm.model import FittedGPLVM
 
 _Data = TypeVar("_Data", AnnData, MuData)
-_MAX_LATENT = 50
 
 
 def fit_gplvm(
@@ -49,8 +48,10 @@ def fit_gplvm(
         A MuData, or an AnnData.
     views
         For a MuData, modality names (default: all). For an AnnData, `"X"` (the default), layers and `obsm` keys.
+        Each is cut to at most 30 principal components.
     n_latent
-        The dimension of the latent space: 2 for a map, about 10 for prediction or clustering. At most 50.
+        The dimension of the latent space: 2 for a map, about 10 for prediction or clustering. At most 512.
+        Placing a cell takes memory in proportion to its square, which is checked first.
     transform
         `"auto"` picks for each view among `"log_normalize"` (RNA counts), `"clr"` (protein counts), `"tfidf"`
         (ATAC), `"log"` (intensities) and `None` (the values as given). A dict sets it for the views that it names.
@@ -68,7 +69,7 @@ def fit_gplvm(
     progress
         Whether to show a progress bar.
     key_added
-        The name of the fit, which replaces `gplvm` below.
+        The name of the fit, which replaces `gplvm` below. A name that would overwrite your own entry is refused.
     copy
         Whether to annotate a copy instead of `data`.
 
@@ -81,14 +82,28 @@ def fit_gplvm(
     `uns["gplvm"]`
         The fitted model. `["params"]` holds the settings, with each view's transform, and
         `["history"]["loss"]` the loss of each epoch.
+
+    References
+    ----------
+    Yang et al. (2025), NG-MVLVM, `arXiv:2502.08253 <https://arxiv.org/abs/2502.08253>`_.
+
+    Examples
+    --------
+    >>> import stgp
+    >>> adata = stgp.datasets.simulate(150, 40)
+    >>> rna, protein = adata[:, :30].copy(), adata[:, 30:].to_df()
+    >>> rna.obsm["protein"] = protein
+    >>> stgp.tl.fit_gplvm(rna, views=["X", "protein"], max_epochs=20, progress=False)
+    >>> rna.obsm["X_gplvm"].shape
+    (150, 2)
+    >>> rna.uns["gplvm"]["params"]["transform"]
+    {'X': 'log_normalize', 'protein': 'clr'}
     """
     container, names = kind_of(data), pick_views(data, views)
-    check_target(data, key_added, "gplvm", {"obsm": [f"X_{key_added}", f"{key_added}_sd"]}, copy=copy)
+    check_target(data, key_added, "gplvm", {"obsm": result_names(key_added)}, copy=copy)
     if copy and container == "MuData" and data.isbacked:
         raise ValueError("A backed MuData cannot be copied. Read it with backed=False, or pass copy=False.")
-    check_count("n_latent", n_latent)
-    if n_latent > _MAX_LATENT:
-        raise ValueError(f"n_latent must be at most {_MAX_LATENT}, not {n_latent}.")
+    check_count("n_latent", n_latent, maximum=MAX_LATENT)
     check_count("max_epochs", max_epochs, optional=True)
     check_choice("kernel", kernel, SPECTRAL_KERNELS)
     likelihoods = _per_view("likelihood", likelihood, names, "gaussian", LIKELIHOODS)
@@ -109,23 +124,19 @@ def fit_gplvm(
         del raw  # a large view need not outlive its scores
     check_linked(names, np.stack([view.observed_n.numpy() > 0 for view in tensors]))
 
-    sizes = Sizes(kernel, int(n_latent))
-    with isolated(seed, picked):
-        counts = {v: encoders[v].count_likelihood(view) for v, view in enumerate(tensors) if view.counts is not None}
-        fitted = fit(tensors, counts, sizes, picked, max_epochs=max_epochs, progress=progress)
     params = {
         "container": container,
         "views": names,
-        "n_latent": sizes.n_latent,
+        "n_latent": int(n_latent),
         "transform": {e.name: e.transform.name if e.likelihood == "gaussian" else "none" for e in encoders},
         "kernel": kernel,
         "likelihood": likelihoods,
-        "form": fitted.form,
         "max_epochs": max_epochs,
         "device": str(picked),
         "rng": seed,
     }
-    return save_gplvm(data, key_added, fitted, sizes, encoders, params, copy)
+    fitted, positions = FittedGPLVM.train(encoders, tensors, params, picked, progress=progress)
+    return save_gplvm(data, key_added, fitted.to_uns(), positions, copy=copy)
 
 
 def _per_view(option: str, value: object, names: list[str], default: str, choices: tuple[str, ...]) -> dict[str, str]:

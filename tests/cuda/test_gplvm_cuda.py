@@ -11,17 +11,19 @@ from stgp._core.elbo import negative_elbo
 from stgp._core.gp.spectral import SpectralKernel
 from stgp._core.models.gplvm import fit as fitting
 from stgp._core.models.gplvm.collapsed import CollapsedGPLVM
-from stgp._core.models.gplvm.data import SparseCounts, ViewData, take
 from stgp._core.models.gplvm.minibatch import MinibatchGPLVM, MinibatchStepper
-from stgp._core.models.gplvm.placement import Atlas, Evidence
+from stgp._core.models.gplvm.placement import AnchorPrior
 from stgp._core.models.gplvm.predict import predict
-from stgp._core.models.gplvm.view import CountLikelihood
+from stgp._core.models.gplvm.settings import GPLVMSettings
+from stgp._core.models.gplvm.view import CountLikelihood, ViewGP
 from stgp._core.runtime import isolated
 from stgp._core.stepper import AdamStepper
+from stgp._core.views import QueryView, SparseCounts, ViewData, take_batch
 
 pytestmark = pytest.mark.cuda
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 N = 90
+SETTINGS = GPLVMSettings(max_collapsed_cells=60)
 
 
 @pytest.fixture
@@ -29,7 +31,7 @@ def problem():
     """A latent, and of it a Gaussian view that some cells lack and a count view."""
     with isolated(0, GPU):
         z = torch.randn(N, 2)
-        gps = [fitting.Sizes("ngsm", 2).build(width) for width in (6, 3)]
+        gps = [ViewGP(width, SETTINGS) for width in (6, 3)]
         for gp in gps:
             gp.weight_mean_rc.normal_()
             gp.weight_root_rr *= 0.05
@@ -82,7 +84,9 @@ def test_collapsed_loss_and_gradients(problem, same_noise):
     z, gps, views = problem
 
     def run(device):
-        return loss_and_gradients(CollapsedGPLVM(copy.deepcopy(gps), z).to(device), [v.to(device) for v in views])
+        return loss_and_gradients(
+            CollapsedGPLVM(copy.deepcopy(gps), z, SETTINGS).to(device), [v.to(device) for v in views]
+        )
 
     assert_same(run(CPU), run(GPU))
 
@@ -92,11 +96,11 @@ def test_minibatch_loss_and_gradients(problem, same_noise, resident):
     z, gps, views = problem
 
     def run(device):
-        module = MinibatchGPLVM(copy.deepcopy(gps), z, torch.full_like(z, 0.1)).to(device)
-        home = device if resident else CPU
-        rows, features = torch.arange(0, N, 2, device=home), torch.arange(3, 11, device=home)
+        module = MinibatchGPLVM(copy.deepcopy(gps), z, torch.full_like(z, 0.1), SETTINGS).to(device)
+        storage = device if resident else CPU
+        rows, features = torch.arange(0, N, 2, device=storage), torch.arange(3, 11, device=storage)
         cells = module.cells_n2d[rows.to(device)].requires_grad_()
-        batches = [take(view.to(home), rows, features, device) for view in views]
+        batches = [take_batch(view.to(storage), rows, features, device) for view in views]
         return [*loss_and_gradients(module, rows.to(device), cells, batches), cells.grad]
 
     assert_same(run(CPU), run(GPU))
@@ -108,8 +112,10 @@ def test_predictions(problem, target):
 
     def run(device):
         anchors = z[:60].to(device)
-        atlas = Atlas([copy.deepcopy(gp).to(device) for gp in gps], anchors, torch.full_like(anchors, 0.1))
-        (block,) = predict(atlas, {1 - target: Evidence(views[1 - target])}, target, torch.eye(6))
+        prior = AnchorPrior(
+            [copy.deepcopy(gp).to(device) for gp in gps], anchors, torch.full_like(anchors, 0.1), SETTINGS
+        )
+        (block,) = predict(prior, {1 - target: QueryView(views[1 - target])}, target, torch.eye(6))
         return block.latent_bd, block.latent_sd_bd, block.mean_bp, block.variance_bp
 
     assert_same(run(CPU), run(GPU))
@@ -120,20 +126,19 @@ def test_an_epoch_never_waits_for_the_device(problem, form):
     z, gps, views = problem
     views = [view.to(CPU if form == "streamed" else GPU) for view in views]
     if form == "collapsed":
-        module = CollapsedGPLVM(gps, z).to(GPU)
+        module = CollapsedGPLVM(gps, z, SETTINGS).to(GPU)
         stepper = AdamStepper(module, lambda _: [(views,)], batch_size=N, n_terms=1.0, learning_rate=0.01)
     else:
-        stepper = MinibatchStepper(MinibatchGPLVM(gps, z, torch.full_like(z, 0.1)).to(GPU), views, 30, 1.0)
+        stepper = MinibatchStepper(MinibatchGPLVM(gps, z, torch.full_like(z, 0.1), SETTINGS).to(GPU), views, 30, 1.0)
     stepper.run_epoch(1.0)
     with no_waiting():
         loss = stepper.run_epoch(1.0)
     assert loss.isfinite()
 
 
-def test_a_whole_fit_recovers_the_latent_and_comes_back_to_the_host(problem, monkeypatch):
+def test_a_whole_fit_recovers_the_latent_and_comes_back_to_the_host(problem):
     z, gps, views = problem
-    monkeypatch.setattr(fitting, "MAX_COLLAPSED_CELLS", 60)
-    fitted = fitting.fit(views, {1: gps[1].counts}, fitting.Sizes("ngsm", 2), GPU, max_epochs=60)
+    fitted = fitting.fit(views, {1: gps[1].counts}, SETTINGS, GPU, max_epochs=60)
     assert all(tensor.device == CPU for gp in fitted.gps for tensor in gp.state_dict().values())
     nearest = torch.cdist(fitted.latent_nd, fitted.latent_nd).fill_diagonal_(torch.inf).argmin(1)
     assert (z[nearest] - z).square().mean() < 0.5 * (z.roll(1, 0) - z).square().mean()

@@ -1,22 +1,20 @@
 """From a view as the user holds it to the tensors that the GPLVM reads, and back."""
 
 import warnings
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 import torch
 
-from stgp._core.models.gplvm.data import SparseCounts, ViewData
-from stgp._core.models.gplvm.placement import Evidence
-from stgp._core.models.gplvm.view import CountLikelihood
+from stgp._core.views import QueryView, SparseCounts, ViewData
 from stgp._data.gplvm.reduce import Reduction
-from stgp._data.gplvm.transform import MIN_FEATURES_FOR_DEPTH, NEED_COUNTS, Transform, choose_transform
+from stgp._data.gplvm.transform import NEED_COUNTS, ViewTransform, choose_transform
 from stgp._data.gplvm.views import RawView
 from stgp._data.matrix import non_count
+from stgp._data.sizes import MIN_GENES_FOR_TOTALS
 
 # The principal axes come from at most this many cells and stored values.
 _AXES_CELLS, _AXES_ENTRIES = 20_000, 20_000_000
@@ -33,14 +31,14 @@ class ViewEncoder:
     named_features: bool
     was_counts: bool
     depth_moments: np.ndarray  # the mean and mean square of the fitted cells' depths
-    transform: Transform
+    transform: ViewTransform
     reduction: Reduction
 
     @classmethod
     def fit(cls, view: RawView, transform: str, likelihood: str) -> Self:
         if likelihood != "gaussian":
             view.require_counts(f"likelihood={likelihood!r}", "Or give this view the Gaussian likelihood.")
-            transform = "log_normalize" if view.matrix.shape[1] >= MIN_FEATURES_FOR_DEPTH else "log"
+            transform = "log_normalize" if view.matrix.shape[1] >= MIN_GENES_FOR_TOTALS else "log"
         elif transform == "auto":
             transform = choose_transform(view)
         _check_values(view, transform, f"transform={transform!r}", "Or pass transform=None for this view.")
@@ -50,7 +48,7 @@ class ViewEncoder:
                 f"A view needs at least 3 cells with values, and {view.where} has {matrix.shape[0]}. "
                 "Leave it out of views=."
             )
-        fitted = Transform.fit(transform, matrix)
+        fitted = ViewTransform.fit(transform, matrix)
         n_cells = min(_AXES_CELLS, max(2000, _AXES_ENTRIES * matrix.shape[0] // max(matrix.nnz, 1)))
         some = np.sort(np.random.default_rng(0).permutation(matrix.shape[0])[:n_cells])
         reduction = Reduction.fit(*fitted.apply(matrix[some]), one_unit=transform in NEED_COUNTS)
@@ -87,7 +85,7 @@ class ViewEncoder:
         indptr, indices, values, depth = map(torch.from_numpy, arrays)
         return SparseCounts(indptr, indices, values, depth, matrix.shape[1], int(length_n.max()))
 
-    def evidence(self, view: RawView) -> Evidence:
+    def encode_query(self, view: RawView) -> QueryView:
         """New cells, whose features are matched by name. Those that they lack are unobserved, not zero."""
         view, present_p = self._match_features(view)
         reason = f"The fit of the view {self.name!r} was made from counts, so placing cells"
@@ -95,9 +93,9 @@ class ViewEncoder:
         if self.transform.name in ("none", "log") and view.matrix.nnz >= 100:
             _warn_of_another_scale(view, self.was_counts)
         if present_p is None:
-            return Evidence(self.encode(view))
+            return QueryView(self.encode(view))
         axes_pc = torch.from_numpy(self.reduction.axes_pc[present_p])
-        return Evidence(self.encode(view, present_p), axes_pc.T @ axes_pc, torch.from_numpy(np.flatnonzero(present_p)))
+        return QueryView(self.encode(view, present_p), axes_pc.T @ axes_pc, torch.from_numpy(np.flatnonzero(present_p)))
 
     def _match_features(self, view: RawView) -> tuple[RawView, np.ndarray | None]:
         fitted = pd.Index(self.features)
@@ -121,6 +119,7 @@ class ViewEncoder:
             lack += f", such as {fitted[~present_p][0]!r}."
             if not self.reduction.axes_pc[present_p].any():
                 raise ValueError(f"{lack} Features are matched by name: use the names of the fit.")
+            self.transform.check_panel(self.features, present_p, view.where)
             warnings.warn(f"{lack} They are treated as unobserved.", UserWarning, stacklevel=4)
         columns = np.flatnonzero(present_p)[fitted[present_p].get_indexer(view.features[shared])]
         part = view.matrix[:, np.flatnonzero(shared)]
@@ -128,42 +127,19 @@ class ViewEncoder:
         matrix.sort_indices()
         return replace(view, matrix=matrix, features=fitted), None if present_p.all() else present_p
 
-    def count_likelihood(self, data: ViewData) -> CountLikelihood:
-        """A start from the principal axes of the log counts, with intercepts that give each feature its total."""
-        assert data.counts is not None
-        likelihood = CountLikelihood(self.likelihood, *self.reduction.axes_pc.shape)
-        loadings_pc = torch.from_numpy(self.reduction.scale_p[:, None] * self.reduction.axes_pc).float()
-        scores_nc = data.scores_nc[data.observed_n > 0]
-        scores_nc = scores_nc[:: -(-len(scores_nc) // 500)]
-        lift_p = torch.cat([(part @ scores_nc.T).logsumexp(1) for part in loadings_pc.split(4096)])
-        rate_p = (self.transform.level_p + 0.5 / float(data.observed_n.sum())) / self.depth_moments[0]
-        likelihood.loadings_pc.data = loadings_pc
-        likelihood.intercept_p.data = torch.from_numpy(np.log(rate_p * len(scores_nc))).float() - lift_p
-        return likelihood
-
     def decode(self, mean_bp: np.ndarray, variance_bp: np.ndarray, depth_b: np.ndarray) -> tuple[np.ndarray, ...]:
         """The mean and sd of an observation. Where `depth_b` is NaN, it is as uncertain as the fitted cells' were."""
         if self.likelihood == "gaussian":
             parts = self.reduction
-            return parts.centre_p + parts.scale_p * mean_bp, np.sqrt(parts.scale_p**2 * variance_bp + parts.leftover_p)
+            return parts.centre_p + parts.scale_p * mean_bp, np.sqrt(
+                parts.scale_p**2 * variance_bp + parts.unexplained_p
+            )
         first_b1, second_b1 = (
             np.where(np.isnan(depth_b), moment, depth_b**power)[:, None]
             for power, moment in enumerate(self.depth_moments, 1)
         )
         expected_bp = first_b1 * mean_bp
         return expected_bp, np.sqrt(expected_bp + second_b1 * variance_bp + (second_b1 - first_b1**2) * mean_bp**2)
-
-    def to_uns(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_uns(cls, stored: Mapping[str, Any]) -> Self:
-        rebuilt = {
-            "features": np.asarray(stored["features"], dtype=object),
-            "transform": Transform(**stored["transform"]),
-            "reduction": Reduction(**stored["reduction"]),
-        }
-        return cls(**{**stored, **rebuilt})
 
 
 def _check_values(view: RawView, transform: str, reason: str, other_remedy: str = "") -> None:
@@ -188,7 +164,7 @@ def _warn_of_another_scale(view: RawView, was_counts: bool) -> None:
 
 
 def _without_empty_cells(view: RawView, transform: str) -> RawView:
-    """A cell with no count says nothing of its make-up, so it lacks the view."""
+    """A cell with no counts cannot be normalised, so it is taken to lack the view."""
     filled = np.diff(view.matrix.indptr) > 0
     if transform not in NEED_COUNTS or filled.all():
         return view

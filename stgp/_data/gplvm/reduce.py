@@ -1,4 +1,4 @@
-"""A transformed view on its principal axes, so that no view outweighs another by its width alone."""
+"""A transformed view on its principal axes, so that a wide view does not outweigh a narrow one."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -6,6 +6,9 @@ from typing import Self
 import numpy as np
 import scipy.sparse as sp
 
+from stgp._data.memory import check_memory
+
+# Each component is a column of the view's GP, so this caps the weight and the cost of a wide view.
 MAX_COLUMNS = 30
 _ALWAYS_DENSE_WIDTH = 300
 
@@ -14,13 +17,13 @@ _ALWAYS_DENSE_WIDTH = 300
 class Reduction:
     """values ≈ centre + scale · (scores @ axesᵀ), with orthonormal axes and scores of mean variance one.
 
-    `leftover_p` is the variance of each feature that the axes miss.
+    `unexplained_p` is the variance of each feature that the axes miss.
     """
 
     centre_p: np.ndarray
     scale_p: np.ndarray
     axes_pc: np.ndarray
-    leftover_p: np.ndarray
+    unexplained_p: np.ndarray
 
     @classmethod
     def fit(cls, values: sp.csr_array, offset_n: np.ndarray, *, one_unit: bool) -> Self | None:
@@ -33,6 +36,9 @@ class Reduction:
             matrix, centre_p = values, values.mean(0)
             variance_p = np.maximum(values.power(2).mean(0) - centre_p**2, 0)
         else:
+            # The dense values, their centred copy and that of the PCA.
+            what = f"The principal components of {n_features:,} dense features"
+            check_memory((3, n_cells, n_features), "Select fewer features of this view.", itemsize=8, what=what)
             matrix = values.toarray() - offset_n[:, None]
             centre_p, variance_p = matrix.mean(0), matrix.var(0)
             matrix -= centre_p
@@ -48,9 +54,10 @@ class Reduction:
         kept_c = pca.explained_variance_ > 1e-9 * pca.explained_variance_[0]
         variance_c = pca.explained_variance_[kept_c] * (n_cells - 1) / n_cells
         axes_pc = pca.components_[kept_c].T * varies_p[:, None]
-        leftover_p = np.maximum(variance_p - scale_p**2 * (axes_pc**2 @ variance_c), 0)
-        leftover_p[~varies_p] = variance_p[varies_p].min() / n_cells  # constant so far is not certain
-        return cls(centre_p, scale_p * np.sqrt(variance_c.mean()), axes_pc.astype(np.float32, order="C"), leftover_p)
+        unexplained_p = np.maximum(variance_p - scale_p**2 * (axes_pc**2 @ variance_c), 0)
+        # A feature that is constant in these cells may vary in new ones.
+        unexplained_p[~varies_p] = variance_p[varies_p].min() / n_cells
+        return cls(centre_p, scale_p * np.sqrt(variance_c.mean()), axes_pc.astype(np.float32, order="C"), unexplained_p)
 
     def scores(self, values: sp.csr_array, offset_n: np.ndarray, present_p: np.ndarray | None = None) -> np.ndarray:
         """Features that are not `present` must be zero in `values`, and add nothing."""

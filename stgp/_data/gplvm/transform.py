@@ -9,11 +9,11 @@ import scipy.sparse as sp
 
 from stgp._data.gplvm.views import RawView
 from stgp._data.matrix import non_count
+from stgp._data.sizes import MIN_GENES_FOR_TOTALS, SizeRule, sizes_from_totals
 
 TRANSFORMS = ("log_normalize", "clr", "tfidf", "log", "none")
 NEED_COUNTS = ("log_normalize", "clr", "tfidf")
-# With fewer features, dividing by a cell's total would remove the signal with the depth.
-MIN_FEATURES_FOR_DEPTH = 3
+# Antibody and imaging panels have at most this many features.
 _MAX_PANEL = 300
 _REGION = re.compile(r"[\w.]+[:_-]\d{3,}[_-]\d{3,}")
 _WORDS = {
@@ -43,7 +43,7 @@ def choose_transform(view: RawView) -> str:
     # Instruments store intensities as whole numbers too, but unlike counts they are hardly ever small.
     small_share = 1 - density + density * np.mean(values < 5)
     intensities = small_share < 1e-3 and n_features <= _MAX_PANEL and not words & _SURELY_COUNTS
-    if intensities or n_features < MIN_FEATURES_FOR_DEPTH:
+    if intensities or n_features < MIN_GENES_FOR_TOTALS:
         return "log"
     if named:
         return named[0]
@@ -58,7 +58,7 @@ def _is_skewed(matrix: sp.csr_array) -> bool:
 
 
 @dataclass(frozen=True)
-class Transform:
+class ViewTransform:
     """A transform with what it learnt from the fitted cells, so that new cells get the same one.
 
     `level_p` is each feature's mean: of counts, of presence for `"tfidf"`, or of log counts for `"clr"`.
@@ -78,7 +78,20 @@ class Transform:
     def depth(self, matrix: sp.csr_array, present_p: np.ndarray | None = None) -> np.ndarray:
         """Each cell's total over the median one. Features that are not `present` are made up for by their share."""
         share = 1.0 if present_p is None else self.level_p[present_p].sum() / self.level_p.sum()
-        return _summed(self.name, matrix).sum(1, dtype=np.float64) / (share * self.median_total)
+        total_n = _summed(self.name, matrix).sum(1, dtype=np.float64)
+        return sizes_from_totals(total_n, share).size_n / self.median_total
+
+    def check_panel(self, features: np.ndarray, present_p: np.ndarray, where: str) -> None:
+        """Refuse new cells that have too few of the `features` to be normalised as the fitted cells were."""
+        remedy = "Or leave this view out of the query."
+        if self.name in ("log_normalize", "tfidf"):
+            share_p = self.level_p / self.level_p.sum()
+            SizeRule(genes=features, shares=share_p).check_panel(share_p[present_p], where, remedy)
+        elif self.name == "clr" and present_p.sum() < MIN_GENES_FOR_TOTALS:
+            raise ValueError(
+                f"The transform 'clr' subtracts a cell's mean over all features, but {where} has only "
+                f"{present_p.sum()} of the fit's {len(features)}. Pass it with all its features. {remedy}"
+            )
 
     def apply(self, matrix: sp.csr_array, present_p: np.ndarray | None = None) -> tuple[sp.csr_array, np.ndarray]:
         """The transformed values as a sparse matrix, less one number for each cell."""

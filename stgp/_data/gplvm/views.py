@@ -1,6 +1,7 @@
 """The views of a MuData or an AnnData: found, checked, and aligned with its cells."""
 
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,8 @@ from anndata import AnnData
 from mudata import MuData
 from scipy.sparse.csgraph import connected_components
 
-from stgp._data.lookup import UnknownNameError, as_names, positions, suggest
+from stgp._data.covariates import as_numbers
+from stgp._data.lookup import UnknownNameError, as_names, get_entry, positions, suggest
 from stgp._data.matrix import looks_like_counts, non_count, read_columns
 
 
@@ -87,6 +89,28 @@ def pick_views(data: Any, views: str | Iterable[str] | None) -> list[str]:
     return names
 
 
+def pick_query_views(query: Any, fitted_features: Mapping[str, np.ndarray], target: str) -> list[str]:
+    """The fit's views that `query` has, under the same names. No other matrix stands in for one that it lacks."""
+    # An AnnData that holds only obsm views may have an X of no columns.
+    known = [name for name in available_views(query) if name != "X" or query.n_vars > 0]
+    given = [name for name in fitted_features if name in known]
+    if not given or query.n_obs == 0:
+        raise ValueError(
+            f"query has no cells with any of the fit's views ({', '.join(map(repr, fitted_features))}). "
+            "Give it at least one, under the same name."
+        )
+    if isinstance(query, AnnData) and "X" in known and "X" not in given:
+        for name, features in fitted_features.items():
+            if name not in (*given, target) and query.var_names.isin(features).any():
+                warnings.warn(
+                    f"query lacks the fit's view {name!r}, and query.X is not read in its place: cells are placed by "
+                    f"{', '.join(map(repr, given))} alone. If X holds that view, copy it to query.layers[{name!r}].",
+                    UserWarning,
+                    stacklevel=3,
+                )
+    return given
+
+
 def read_view(data: Any, name: str, label: str = "data") -> RawView:
     """A copy of a view in the order of `data.obs_names`. A cell whose row is all NaN lacks the view."""
     holder, where, matrix, features = _locate(data, name, label)
@@ -116,15 +140,15 @@ def _locate(data: Any, name: str, label: str) -> tuple[AnnData, str, Any, pd.Ind
         raise ValueError(f"The view {name!r} is ambiguous: more than one of X, layers and obsm has it. Rename one.")
     if name in data.layers:
         return data, f"{label}.layers[{name!r}]", data.layers[name], data.var_names
-    if name not in data.obsm:
+    if name == "X" and name not in data.obsm:
         return data, f"{label}.X", data.X, data.var_names
-    where, entry = f"{label}.obsm[{name!r}]", data.obsm[name]
+    where, entry = f"{label}.obsm[{name!r}]", get_entry(data.obsm, name, f"{label}.obsm")
     if not isinstance(entry, pd.DataFrame):
         return data, where, entry[:, None] if entry.ndim == 1 else entry, None
     for column, dtype in entry.dtypes.items():
         if not pd.api.types.is_numeric_dtype(dtype):
             raise TypeError(f"The column {column!r} of {where} holds {dtype} values, not numbers. Drop or convert it.")
-    return data, where, entry.to_numpy(dtype=np.float32, na_value=np.nan), entry.columns
+    return data, where, as_numbers(entry), entry.columns
 
 
 def _align(own: pd.Index, cells: pd.Index, where: str) -> np.ndarray:

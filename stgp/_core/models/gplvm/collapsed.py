@@ -9,10 +9,9 @@ import torch
 from torch import nn
 
 from stgp._core.gp.linalg import cholesky
-from stgp._core.models.gplvm.data import ViewData
+from stgp._core.models.gplvm.settings import GPLVMSettings
 from stgp._core.models.gplvm.view import ViewGP
-
-_START_SD = 0.1
+from stgp._core.views import ViewData
 
 
 @torch.no_grad()
@@ -38,19 +37,20 @@ def woodbury_log_likelihood(
     """
     mean_rc, covariance_rr, log_det = (part.to(y_nc.dtype) for part in weight_posterior(features_nr, y_nc, variance))
     quadratic = (y_nc - features_nr @ mean_rc).square().sum() / variance + mean_rc.square().sum()
-    half = ((features_nr.detach() @ covariance_rr) * features_nr).sum()
-    trace = (2 * half - half.detach()) / variance
+    # F appears twice in tr(B⁻¹FᵀF), so its gradient is twice that with one of the two held fixed.
+    one_sided = ((features_nr.detach() @ covariance_rr) * features_nr).sum()
+    trace = (2 * one_sided - one_sided.detach()) / variance
     log_det = log_det + (trace - trace.detach())
     return -0.5 * (y_nc.shape[1] * (n_observed * (math.log(2 * math.pi) + variance.log()) + log_det) + quadratic)
 
 
 class CollapsedGPLVM(nn.Module):
-    def __init__(self, gps: Sequence[ViewGP], start_nd: torch.Tensor) -> None:
+    def __init__(self, gps: Sequence[ViewGP], start_nd: torch.Tensor, settings: GPLVMSettings) -> None:
         super().__init__()
-        self.gps = list(gps)
-        self.parts = nn.ModuleList(gps)
+        self.gps, self.settings = list(gps), settings
+        self.submodules = nn.ModuleList(gps)
         self.loc_nd = nn.Parameter(start_nd.clone())
-        self.log_sd_nd = nn.Parameter(torch.full_like(start_nd, math.log(_START_SD)))
+        self.log_sd_nd = nn.Parameter(torch.full_like(start_nd, math.log(settings.start_sd)))
 
     def model(self, views: Sequence[ViewData]) -> None:
         z_nd = pyro.sample("z", dist.Normal(torch.zeros_like(self.loc_nd), torch.ones_like(self.loc_nd)).to_event(2))
@@ -63,8 +63,9 @@ class CollapsedGPLVM(nn.Module):
         pyro.sample("z", dist.Normal(self.loc_nd, self.log_sd_nd.exp()).to_event(2))
 
     @torch.no_grad()
-    def settle_weights(self, views: Sequence[ViewData], n_draws: int = 8) -> None:
+    def update_weights(self, views: Sequence[ViewData]) -> None:
         """Give each GP the best Gaussian q(W) for its fixed features, averaging over draws from q(z)."""
+        n_draws = self.settings.n_weight_draws
         z_nd = torch.cat([self.loc_nd + self.log_sd_nd.exp() * torch.randn_like(self.loc_nd) for _ in range(n_draws)])
         for gp, view in zip(self.gps, views, strict=True):
             features_nr = (gp.features(z_nd) * view.observed_n.repeat(n_draws)[:, None]).double()

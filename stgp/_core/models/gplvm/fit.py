@@ -6,38 +6,19 @@ from typing import Any
 
 import torch
 
-from stgp._core.gp.spectral import SpectralKernel
 from stgp._core.models.gplvm.collapsed import CollapsedGPLVM
-from stgp._core.models.gplvm.data import ViewData, pick_home
-from stgp._core.models.gplvm.minibatch import FEATURES_PER_STEP, MinibatchGPLVM, MinibatchStepper
-from stgp._core.models.gplvm.placement import Atlas, Evidence
+from stgp._core.models.gplvm.minibatch import MinibatchGPLVM, MinibatchStepper
+from stgp._core.models.gplvm.placement import AnchorPrior, anchor_prior_bytes
+from stgp._core.models.gplvm.settings import GPLVMSettings
 from stgp._core.models.gplvm.start import find_start
 from stgp._core.models.gplvm.view import CountLikelihood, ViewGP
 from stgp._core.stepper import AdamStepper
 from stgp._core.train import History, Schedule, train
-
-MAX_COLLAPSED_CELLS = 3000
-_MAX_ANCHORS = 5000
-_TOLERANCE = 2e-3  # nats for each value
-_COLLAPSED = Schedule(window=40, tolerance=_TOLERANCE, epoch_limit=1000)
-_RATE = 0.03
+from stgp._core.views import QueryView, ViewData, storage_device
 
 
 @dataclass(frozen=True)
-class Sizes:
-    """What it takes to build a view's GP."""
-
-    kernel: str
-    n_latent: int
-    n_components: int = 2
-    n_draws: int = 32
-
-    def build(self, n_columns: int) -> ViewGP:
-        return ViewGP(SpectralKernel(self.kernel, self.n_latent, self.n_components, self.n_draws), n_columns)
-
-
-@dataclass(frozen=True)
-class Fit:
+class GPLVMPosterior:
     """The fitted model, on the host. `anchors_m` are the rows of the cells that place new ones."""
 
     gps: list[ViewGP]
@@ -49,34 +30,48 @@ class Fit:
 
 
 def fit(
-    views: Sequence[ViewData], counts: Mapping[int, CountLikelihood], sizes: Sizes, device: torch.device, **loop: Any
-) -> Fit:
+    views: Sequence[ViewData],
+    counts: Mapping[int, CountLikelihood],
+    settings: GPLVMSettings,
+    device: torch.device,
+    **loop: Any,
+) -> GPLVMPosterior:
     """Fit views that are on the host. `counts` holds the start of each count view, and `loop` goes to `train`."""
-    gps = [sizes.build(view.scores_nc.shape[1]).to(device) for view in views]
+    gps = [ViewGP(view.scores_nc.shape[1], settings).to(device) for view in views]
     n_cells = len(views[0].observed_n)
-    rows = _informative_rows(views, MAX_COLLAPSED_CELLS)
+    rows = _sample_cells(views, settings.max_collapsed_cells)
     seen_n = torch.stack([view.observed_n for view in views]).any(0)
-    loc_nd, sd_nd, history = _fit_collapsed(gps, [view.scores_of(rows) for view in views], sizes, device, loop)
-    latent_nd, latent_sd_nd = torch.zeros(n_cells, sizes.n_latent), torch.ones(n_cells, sizes.n_latent)
+    loc_nd, sd_nd, history = _fit_collapsed(gps, [view.scores_of(rows) for view in views], settings, device, loop)
+    latent_nd, latent_sd_nd = torch.zeros(n_cells, settings.n_latent), torch.ones(n_cells, settings.n_latent)
     if large := len(rows) < seen_n.sum():
-        atlas = Atlas(gps, loc_nd, sd_nd)
-        for block, mixture in atlas.place(dict(enumerate(map(Evidence, views))), n_picked=8):
-            latent_nd[block], latent_sd_nd[block] = (part.cpu() for part in atlas.latent(mixture))
+        prior, query = AnchorPrior(gps, loc_nd, sd_nd, settings), dict(enumerate(map(QueryView, views)))
+        for block, mixture in prior.place(query, settings.n_picked_anchors_at_start):
+            latent_nd[block], latent_sd_nd[block] = (part.cpu() for part in prior.latent(mixture))
     latent_nd[rows], latent_sd_nd[rows] = loc_nd.cpu(), sd_nd.cpu()
     if in_batches := bool(large or counts):
         for index, likelihood in counts.items():
             gps[index].counts = likelihood.to(device)
-        latent_nd, latent_sd_nd, history = _fit_batches(gps, views, latent_nd.to(device), latent_sd_nd.to(device), loop)
+        module = MinibatchGPLVM(gps, latent_nd.to(device), latent_sd_nd.to(device), settings)
+        latent_nd, latent_sd_nd, history = _fit_batches(module, views, loop)
     # With no view at all, the posterior is the prior.
     latent_nd[~seen_n], latent_sd_nd[~seen_n] = 0.0, 1.0
-    anchors_m = _informative_rows(views, _MAX_ANCHORS)
+    anchors_m = _sample_cells(views, settings.max_anchors)
     for gp, view in zip(gps, views, strict=True):
         _measure_residual(gp.cpu(), view.scores_of(anchors_m), latent_nd[anchors_m], latent_sd_nd[anchors_m])
-    return Fit(gps, latent_nd, latent_sd_nd, anchors_m, history, "minibatch" if in_batches else "collapsed")
+    return GPLVMPosterior(gps, latent_nd, latent_sd_nd, anchors_m, history, "minibatch" if in_batches else "collapsed")
 
 
-def _informative_rows(views: Sequence[ViewData], limit: int) -> torch.Tensor:
-    """At most `limit` cells that have a view: random ones, after enough of each view that few cells have."""
+def latent_bytes(n_cells: int, settings: GPLVMSettings) -> int:
+    """About the memory of a fit that grows with `n_latent`."""
+    # A cell has a mean and an sd, Adam's two moments of each, and the copies that training can go back to.
+    n_bytes = 16 * 4 * n_cells * settings.n_latent
+    if n_cells > settings.max_collapsed_cells:
+        n_bytes += anchor_prior_bytes(settings.max_collapsed_cells, settings.n_latent)
+    return n_bytes
+
+
+def _sample_cells(views: Sequence[ViewData], limit: int) -> torch.Tensor:
+    """At most `limit` random cells that have a view. Each view has a reserved share, so a rare one is not left out."""
     observed_vn = torch.stack([view.observed_n for view in views]) > 0
     order_n = torch.randperm(observed_vn.shape[1])
     order_n = order_n[observed_vn.any(0)[order_n]]
@@ -96,32 +91,42 @@ class _FullBatchStepper(AdamStepper):
 
 
 def _fit_collapsed(
-    gps: Sequence[ViewGP], views: Sequence[ViewData], sizes: Sizes, device: torch.device, loop: Mapping[str, Any]
+    gps: Sequence[ViewGP],
+    views: Sequence[ViewData],
+    settings: GPLVMSettings,
+    device: torch.device,
+    loop: Mapping[str, Any],
 ) -> tuple[torch.Tensor, torch.Tensor, History]:
-    module = CollapsedGPLVM(gps, find_start(views, sizes.n_latent).to(device))
+    module = CollapsedGPLVM(gps, find_start(views, settings).to(device), settings)
     resident = [view.to(device) for view in views]
     stepper = _FullBatchStepper(
-        module, lambda _: [(resident,)], batch_size=len(module.loc_nd), n_terms=_n_terms(views), learning_rate=_RATE
+        module,
+        lambda _: [(resident,)],
+        batch_size=len(module.loc_nd),
+        n_terms=_n_terms(views),
+        learning_rate=settings.collapsed_learning_rate,
     )
-    history = train(stepper, _COLLAPSED, label="fit_gplvm", **loop)
-    module.settle_weights(resident)
+    schedule = Schedule(settings.collapsed_window, settings.tolerance, settings.collapsed_epoch_limit)
+    history = train(stepper, schedule, label="fit_gplvm", **loop)
+    module.update_weights(resident)
     return module.loc_nd.detach(), module.log_sd_nd.detach().exp(), history
 
 
 def _fit_batches(
-    gps: Sequence[ViewGP], views: Sequence[ViewData], loc_nd: torch.Tensor, sd_nd: torch.Tensor, loop: Mapping[str, Any]
+    module: MinibatchGPLVM, views: Sequence[ViewData], loop: Mapping[str, Any]
 ) -> tuple[torch.Tensor, torch.Tensor, History]:
-    module, home = MinibatchGPLVM(gps, loc_nd, sd_nd), pick_home(views, loc_nd.device)
+    settings, storage = module.settings, storage_device(views, module.cells_n2d.device)
     widest = max(0 if view.counts is None else view.counts.n_features for view in views)
-    batch_size = 256 if widest else 1024
-    stepper = MinibatchStepper(module, [view.to(home) for view in views], batch_size, _n_terms(views))
+    batch_size = settings.count_batch_size if widest else settings.gaussian_batch_size
+    stepper = MinibatchStepper(module, [view.to(storage) for view in views], batch_size, _n_terms(views))
     # A window spans enough steps for the shared parameters, more when each step sees only some features,
-    # and enough passes for each cell.
-    n_steps = 100 * min(max(1, widest // FEATURES_PER_STEP), 3)
-    window = min(max(3, n_steps * batch_size // len(loc_nd)), 40)
-    schedule = Schedule(window, _TOLERANCE if widest else 3 * _TOLERANCE, epoch_limit=12 * window)
+    # and at least three passes over the cells.
+    n_steps = settings.steps_per_window * min(max(1, widest // settings.features_per_step), 3)
+    window = min(max(3, n_steps * batch_size // len(module.cells_n2d)), settings.collapsed_window)
+    tolerance = settings.tolerance * (1 if widest else settings.gaussian_tolerance_factor)
+    schedule = Schedule(window, tolerance, epoch_limit=settings.window_limit * window)
     history = train(stepper, schedule, label="fit_gplvm, mini-batches", **loop)
-    module.settle_weights()
+    module.update_weights()
     return module.cells_n2d[:, 0].cpu().clone(), module.cells_n2d[:, 1].exp().cpu(), history
 
 

@@ -13,29 +13,15 @@ import torch
 from stgp._core.gp.kernels import squared_distance
 from stgp._core.gp.linalg import cholesky
 from stgp._core.likelihoods.distributions import MAX_LOG_MEAN
-from stgp._core.models.gplvm.data import ViewBatch, ViewData, take
+from stgp._core.models.gplvm.settings import GPLVMSettings
 from stgp._core.models.gplvm.view import CountLikelihood, ViewGP
+from stgp._core.views import QueryView, ViewBatch, take_batch
 
-_NEIGHBOURS = 20
-# Anchors are picked by a likelihood that ignores their width, so it is softened.
-_TEMPERATURE = 3.0
 _BLOCK_ENTRIES = 2**22
 
 
 @dataclass(frozen=True)
-class Evidence:
-    """A view of new cells, which may lack some of the fit's features.
-
-    The scores are then those of the `features_p` that it has, and equal `overlap_cc` f plus noise.
-    """
-
-    data: ViewData
-    overlap_cc: torch.Tensor | None = None
-    features_p: torch.Tensor | None = None
-
-
-@dataclass(frozen=True)
-class Mixture:
+class LatentMixture:
     """With probability `weight`, z = anchor + root u, where u ~ N(shift, spread spreadᵀ)."""
 
     anchor_bk: torch.Tensor
@@ -43,8 +29,8 @@ class Mixture:
     shift_bkd: torch.Tensor
     spread_bkdd: torch.Tensor
 
-    def push(self, centre_mc: torch.Tensor, slope_mcd: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Of centre + slope u: the mean in each component, and the covariance within them."""
+    def linear_map(self, centre_mc: torch.Tensor, slope_mcd: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The mean of centre + slope u in each component, and its mean covariance within a component."""
         slope_bkcd = slope_mcd[self.anchor_bk]
         mean_bkc = centre_mc[self.anchor_bk] + (slope_bkcd * self.shift_bkd[:, :, None]).sum(-1)
         root_bkcd = slope_bkcd @ self.spread_bkdd * self.weight_bk.sqrt()[..., None, None]
@@ -52,62 +38,74 @@ class Mixture:
 
     def moments(self, mean_bkc: torch.Tensor, within_bcc: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         mean_bc = (self.weight_bk[..., None] * mean_bkc).sum(1)
-        apart_bkc = (mean_bkc - mean_bc[:, None]) * self.weight_bk.sqrt()[..., None]
-        return mean_bc, within_bcc + apart_bkc.mT @ apart_bkc
+        deviation_bkc = (mean_bkc - mean_bc[:, None]) * self.weight_bk.sqrt()[..., None]
+        return mean_bc, within_bcc + deviation_bkc.mT @ deviation_bkc
 
 
-class Atlas:
+def anchor_prior_bytes(n_anchors: int, n_latent: int) -> int:
+    """About the most that building an `AnchorPrior` holds: three float64 covariance matrices an anchor."""
+    return 3 * 8 * n_anchors * n_latent**2
+
+
+class AnchorPrior:
     """The anchors, and each view's GP made linear around each of them."""
 
     @torch.no_grad()
-    def __init__(self, gps: Sequence[ViewGP], anchor_md: torch.Tensor, anchor_sd_md: torch.Tensor) -> None:
-        self.gps, self.anchor_md = gps, anchor_md
+    def __init__(
+        self, gps: Sequence[ViewGP], anchor_md: torch.Tensor, anchor_sd_md: torch.Tensor, settings: GPLVMSettings
+    ) -> None:
+        self.gps, self.anchor_md, self.settings = gps, anchor_md, settings
         n_anchors, n_latent = anchor_md.shape
-        n_near = min(_NEIGHBOURS, n_anchors)
+        n_near = min(settings.n_anchor_neighbours, n_anchors)
         near = [squared_distance(part, anchor_md).topk(n_near, largest=False).indices for part in anchor_md.split(1024)]
-        apart_mkd = anchor_md[torch.cat(near)] - anchor_md[:, None]
-        covariance_mdd = apart_mkd.mT @ apart_mkd / n_near + torch.diag_embed(anchor_sd_md.square())
+        deviation_mkd = anchor_md[torch.cat(near)] - anchor_md[:, None]
+        covariance_mdd = deviation_mkd.mT @ deviation_mkd / n_near + torch.diag_embed(anchor_sd_md.square())
         self.root_mdd = cholesky(covariance_mdd).to(anchor_md.dtype)
         self.centres = [gp.mean(anchor_md) for gp in gps]
         axes = self.root_mdd.unbind(-1)
         self.slopes = [
             torch.stack([gp.mean(anchor_md + a) - gp.mean(anchor_md - a) for a in axes], -1) / 2 for gp in gps
         ]
-        # Evenly spread and the same for every cell, so that a cell's result does not depend on its company.
+        # Every cell gets the same quasi-random numbers, so its result does not depend on the rest of the query.
         golden_m = torch.arange(1, n_anchors + 1, dtype=torch.float64, device=anchor_md.device) * (5**0.5 - 1) / 2
         self._log_uniform_m = golden_m.frac().log().to(anchor_md.dtype)
         self._eye_dd = torch.eye(n_latent, dtype=anchor_md.dtype, device=anchor_md.device)
 
     @torch.no_grad()
     def place(
-        self, evidence: Mapping[int, Evidence], n_picked: int = 64, width: int = 1
-    ) -> Iterator[tuple[torch.Tensor, Mixture]]:
+        self, query: Mapping[int, QueryView], n_picked: int, width: int = 1
+    ) -> Iterator[tuple[torch.Tensor, LatentMixture]]:
         """Blocks of rows and their posteriors. `width` is that of what the caller makes for each component."""
-        terms = {v: _terms(self.gps[v], self.centres[v], seen) for v, seen in evidence.items()}
-        width = max(width, *(term.width for term in terms.values()), *(slope[0].numel() for slope in self.slopes))
+        terms = {v: _likelihood_terms(self.gps[v], self.centres[v], view) for v, view in query.items()}
+        widths = [term.width for term in terms.values()] + [slope[0].numel() for slope in self.slopes]
+        width = max(width, self._eye_dd.numel(), *widths)
         n_picked = min(n_picked, len(self.anchor_md))
         size = max(1, _BLOCK_ENTRIES // max(n_picked * width, len(self.anchor_md)))
-        observed_n = next(iter(evidence.values())).data.observed_n
+        observed_n = next(iter(query.values())).data.observed_n
         for rows_b in torch.arange(len(observed_n), device=observed_n.device).split(size):
-            batches = {v: take(evidence[v].data, rows_b, t.features_p, self.anchor_md.device) for v, t in terms.items()}
-            rough = [terms[v].rough(batch) * batch.observed_b[:, None] for v, batch in batches.items()]
-            anchor_bk, log_weight_bk = self._pick(torch.stack(rough).sum(0) / _TEMPERATURE, n_picked)
-            precision_bkdd, pull_bkd1 = self._eye_dd, self._eye_dd.new_zeros(())
+            batches = {
+                v: take_batch(query[v].data, rows_b, t.features_p, self.anchor_md.device) for v, t in terms.items()
+            }
+            scores = [terms[v].anchor_scores(batch) * batch.observed_b[:, None] for v, batch in batches.items()]
+            anchor_bk, log_weight_bk = self._pick(
+                torch.stack(scores).sum(0) / self.settings.anchor_temperature, n_picked
+            )
+            precision_bkdd, gradient_bkd1 = self._eye_dd, self._eye_dd.new_zeros(())
             for v, batch in batches.items():
-                value_bk, gradient_bkc, curvature_bcc = terms[v].expand(batch, self.centres[v][anchor_bk])
+                value_bk, gradient_bkc, curvature_bcc = terms[v].quadratic(batch, self.centres[v][anchor_bk])
                 slope_bkcd = self.slopes[v][anchor_bk] * batch.observed_b[:, None, None, None]
                 log_weight_bk = log_weight_bk + value_bk * batch.observed_b[:, None]
-                pull_bkd1 = pull_bkd1 + (slope_bkcd * gradient_bkc[..., None]).sum(-2)[..., None]
+                gradient_bkd1 = gradient_bkd1 + (slope_bkcd * gradient_bkc[..., None]).sum(-2)[..., None]
                 precision_bkdd = precision_bkdd + slope_bkcd.mT @ torch.einsum(
                     "bce,bked->bkcd", curvature_bcc, slope_bkcd
                 )
             factor_bkdd = cholesky(precision_bkdd).to(self._eye_dd.dtype)
             inverse_bkdd = torch.linalg.solve_triangular(factor_bkdd, self._eye_dd, upper=False)
-            white_bkd1 = inverse_bkdd @ pull_bkd1
+            white_bkd1 = inverse_bkdd @ gradient_bkd1
             log_det_bk = factor_bkdd.diagonal(dim1=-2, dim2=-1).log().sum(-1)
             weight_bk = (log_weight_bk + 0.5 * white_bkd1.square().sum((-2, -1)) - log_det_bk).softmax(-1)
             weight_bk = weight_bk * (weight_bk > 1e-12)  # denormal numbers are very slow on a CPU
-            yield rows_b, Mixture(anchor_bk, weight_bk, (inverse_bkdd.mT @ white_bkd1)[..., 0], inverse_bkdd.mT)
+            yield rows_b, LatentMixture(anchor_bk, weight_bk, (inverse_bkdd.mT @ white_bkd1)[..., 0], inverse_bkdd.mT)
 
     def _pick(self, score_bm: torch.Tensor, n_picked: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Priority sampling: the likeliest anchors, some others, and the log of how many each stands for."""
@@ -116,25 +114,28 @@ class Atlas:
         priority_bk, anchor_bk = (score_bm - self._log_uniform_m).topk(n_picked + 1)
         return anchor_bk[:, :-1], (priority_bk[:, -1:] - score_bm.gather(1, anchor_bk[:, :-1])).clamp_min(0)
 
-    def latent(self, mixture: Mixture) -> tuple[torch.Tensor, torch.Tensor]:
+    def latent(self, mixture: LatentMixture) -> tuple[torch.Tensor, torch.Tensor]:
         """The posterior mean and sd of z."""
-        mean_bd, covariance_bdd = mixture.moments(*mixture.push(self.anchor_md, self.root_mdd))
+        mean_bd, covariance_bdd = mixture.moments(*mixture.linear_map(self.anchor_md, self.root_mdd))
         return mean_bd, covariance_bdd.diagonal(dim1=-2, dim2=-1).sqrt()
 
 
 class _GaussianTerms:
+    """The likelihood of a Gaussian view of new cells, as a function of the GP's value f."""
+
     width, features_p = 1, None
 
-    def __init__(self, gp: ViewGP, centre_mc: torch.Tensor, seen: Evidence) -> None:
+    def __init__(self, gp: ViewGP, centre_mc: torch.Tensor, view: QueryView) -> None:
         eye_cc = torch.eye(centre_mc.shape[1], dtype=centre_mc.dtype, device=centre_mc.device)
-        self.overlap_cc = eye_cc if seen.overlap_cc is None else seen.overlap_cc.to(eye_cc)
+        self.overlap_cc = eye_cc if view.overlap_cc is None else view.overlap_cc.to(eye_cc)
         self.centre_mc, self.variance = centre_mc, gp.noise_variance()
         self.half_norm_m = 0.5 * (centre_mc @ self.overlap_cc * centre_mc).sum(-1)
 
-    def rough(self, batch: ViewBatch) -> torch.Tensor:
+    def anchor_scores(self, batch: ViewBatch) -> torch.Tensor:
+        """Each cell's log likelihood at each anchor, up to a constant."""
         return (batch.values @ self.centre_mc.T - self.half_norm_m) / self.variance
 
-    def expand(self, batch: ViewBatch, f_bkc: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def quadratic(self, batch: ViewBatch, f_bkc: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """The log likelihood up to a constant, its gradient in f, and its curvature."""
         fitted_bkc = f_bkc @ self.overlap_cc
         value_bk = ((batch.values[:, None] - 0.5 * fitted_bkc) * f_bkc).sum(-1) / self.variance
@@ -142,34 +143,39 @@ class _GaussianTerms:
 
 
 class _CountTerms:
-    def __init__(self, counts: CountLikelihood, centre_mc: torch.Tensor, seen: Evidence) -> None:
-        everything = torch.arange(len(counts.intercept_p), device=seen.data.observed_n.device)
-        self.features_p = everything if seen.features_p is None else seen.features_p
-        self.own_p = self.features_p.to(centre_mc.device)
-        self.counts, self.centre_mc, self.width = counts, centre_mc, len(self.own_p)
-        self.loadings_pc, self.overdispersion_p = counts.loadings_pc[self.own_p], counts.overdispersion(self.own_p)
+    """The same for a count view. `features_p` is on the view's device, and `columns_p` on the model's."""
+
+    def __init__(self, counts: CountLikelihood, centre_mc: torch.Tensor, view: QueryView) -> None:
+        everything = torch.arange(len(counts.intercept_p), device=view.data.observed_n.device)
+        self.features_p = everything if view.features_p is None else view.features_p
+        self.columns_p = self.features_p.to(centre_mc.device)
+        self.counts, self.centre_mc, self.width = counts, centre_mc, len(self.columns_p)
+        self.loadings_pc, self.overdispersion_p = (
+            counts.loadings_pc[self.columns_p],
+            counts.overdispersion(self.columns_p),
+        )
         # A quasi-Poisson likelihood, damped for each feature by its usual overdispersion, ranks all anchors at once.
-        self.damping_p = 1 / (1 + self.overdispersion_p * counts.intercept_p[self.own_p].exp())
+        self.damping_p = 1 / (1 + self.overdispersion_p * counts.intercept_p[self.columns_p].exp())
         self.total_m = torch.cat([self._rate(part) @ self.damping_p for part in centre_mc.split(128)])
 
     def _rate(self, f_nc: torch.Tensor) -> torch.Tensor:
-        return self.counts.log_rate(f_nc, self.own_p).clamp(-MAX_LOG_MEAN, MAX_LOG_MEAN).exp()
+        return self.counts.log_rate(f_nc, self.columns_p).clamp(-MAX_LOG_MEAN, MAX_LOG_MEAN).exp()
 
-    def rough(self, batch: ViewBatch) -> torch.Tensor:
+    def anchor_scores(self, batch: ViewBatch) -> torch.Tensor:
         assert batch.depth_b is not None
         return (
             batch.values * self.damping_p @ self.loadings_pc @ self.centre_mc.T - batch.depth_b[:, None] * self.total_m
         )
 
-    def expand(self, batch: ViewBatch, f_bkc: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def quadratic(self, batch: ViewBatch, f_bkc: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         assert batch.depth_b is not None
         y_b1p, mean_bkp = batch.values[:, None], batch.depth_b[:, None, None] * self._rate(f_bkc)
-        value_bk = self.counts(mean_bkp.log(), self.own_p).log_prob(y_b1p).sum(-1)
+        value_bk = self.counts(mean_bkp.log(), self.columns_p).log_prob(y_b1p).sum(-1)
         damping_bkp = 1 / (1 + self.overdispersion_p * mean_bkp)
         # Fisher's information, averaged over the picked anchors.
         curvature_bcc = (self.loadings_pc.T * (mean_bkp * damping_bkp).mean(1, keepdim=True)) @ self.loadings_pc
         return value_bk, (y_b1p - mean_bkp) * damping_bkp @ self.loadings_pc, curvature_bcc
 
 
-def _terms(gp: ViewGP, centre_mc: torch.Tensor, seen: Evidence) -> _GaussianTerms | _CountTerms:
-    return _GaussianTerms(gp, centre_mc, seen) if gp.counts is None else _CountTerms(gp.counts, centre_mc, seen)
+def _likelihood_terms(gp: ViewGP, centre_mc: torch.Tensor, view: QueryView) -> _GaussianTerms | _CountTerms:
+    return _GaussianTerms(gp, centre_mc, view) if gp.counts is None else _CountTerms(gp.counts, centre_mc, view)

@@ -6,14 +6,12 @@ from dataclasses import dataclass
 import torch
 
 from stgp._core.likelihoods.distributions import MAX_LOG_MEAN
-from stgp._core.models.gplvm.placement import Atlas, Evidence
-
-# Beyond this variance a log-normal's moments come from its far tail, where no fitted cell lies.
-_MAX_LOG_SPREAD = 2.0
+from stgp._core.models.gplvm.placement import AnchorPrior
+from stgp._core.views import QueryView
 
 
 @dataclass(frozen=True)
-class Prediction:
+class ViewPrediction:
     """For a Gaussian view, the mean and variance of its centred values, with the noise that lies along its axes.
 
     For a count view, the mean and variance of the rate at a depth of one, before Poisson sampling.
@@ -28,33 +26,33 @@ class Prediction:
 
 @torch.no_grad()
 def predict(
-    atlas: Atlas, evidence: Mapping[int, Evidence], target: int, axes_pc: torch.Tensor, total: float | None = None
-) -> Iterator[Prediction]:
+    prior: AnchorPrior, query: Mapping[int, QueryView], target: int, axes_pc: torch.Tensor, total: float | None = None
+) -> Iterator[ViewPrediction]:
     """Predict view `target` a block of cells at a time. `axes_pc` turn a Gaussian view's scores into features.
 
     `total` is what a cell's counts add up to at a depth of one, if depth was defined by that sum.
     """
-    gp = atlas.gps[target]
-    gp_variance_m = gp.variance(atlas.anchor_md)
+    gp = prior.gps[target]
+    gp_variance_m = gp.variance(prior.anchor_md)
     axes_pc = axes_pc.to(gp_variance_m) if gp.counts is None else gp.counts.loadings_pc
-    for rows_b, mixture in atlas.place(evidence, width=len(axes_pc)):
-        f_bkc, within_bcc = mixture.push(atlas.centres[target], atlas.slopes[target])
+    for rows_b, mixture in prior.place(query, prior.settings.n_picked_anchors, width=len(axes_pc)):
+        f_bkc, within_bcc = mixture.linear_map(prior.centres[target], prior.slopes[target])
         gp_variance_b = (mixture.weight_bk * gp_variance_m[mixture.anchor_bk]).sum(1)
         within_bcc.diagonal(dim1=-2, dim2=-1).add_(gp_variance_b[:, None])
         if gp.counts is None:
             f_bc, covariance_bcc = mixture.moments(f_bkc, within_bcc)
-            mean_bp, variance_bp = f_bc @ axes_pc.T, _along(axes_pc, covariance_bcc + gp.residual_cc)
+            mean_bp, variance_bp = f_bc @ axes_pc.T, _variance_along(axes_pc, covariance_bcc + gp.residual_cc)
         else:
-            spread_bp = _along(axes_pc, within_bcc).clamp_max(_MAX_LOG_SPREAD)
-            log_rate_bkp = gp.counts.log_rate(f_bkc, slice(None)) + 0.5 * spread_bp[:, None]
+            log_variance_bp = _variance_along(axes_pc, within_bcc).clamp_max(prior.settings.max_log_rate_variance)
+            log_rate_bkp = gp.counts.log_rate(f_bkc, slice(None)) + 0.5 * log_variance_bp[:, None]
             rate_bkp, weight_b1k = log_rate_bkp.clamp(-MAX_LOG_MEAN, MAX_LOG_MEAN).exp(), mixture.weight_bk[:, None]
             if total is not None:
                 rate_bkp = rate_bkp * (total / rate_bkp.sum(-1, keepdim=True))
             mean_bp = (weight_b1k @ rate_bkp)[:, 0]
-            excess_bp = spread_bp.exp() * (1 + gp.counts.overdispersion(slice(None)))
+            excess_bp = log_variance_bp.exp() * (1 + gp.counts.overdispersion(slice(None)))
             variance_bp = (weight_b1k @ rate_bkp.square())[:, 0] * excess_bp - mean_bp.square()
-        yield Prediction(rows_b, *atlas.latent(mixture), mean_bp, variance_bp.clamp_min(0))
+        yield ViewPrediction(rows_b, *prior.latent(mixture), mean_bp, variance_bp.clamp_min(0))
 
 
-def _along(axes_pc: torch.Tensor, covariance_bcc: torch.Tensor) -> torch.Tensor:
+def _variance_along(axes_pc: torch.Tensor, covariance_bcc: torch.Tensor) -> torch.Tensor:
     return (covariance_bcc @ axes_pc.T * axes_pc.T).sum(1)

@@ -9,9 +9,11 @@ from torch import nn
 from stgp._core.gp.spectral import SpectralKernel
 from stgp._core.likelihoods.distributions import NegativeBinomial, Poisson
 from stgp._core.likelihoods.genewise import LOG_R_RANGE
+from stgp._core.models.gplvm.settings import GPLVMSettings
 
 LIKELIHOODS = ("gaussian", "nb", "poisson")
-_MIN_NOISE_VARIANCE = 1e-3
+# A view with no noise would make the weights' posterior singular.
+MIN_NOISE_VARIANCE = 1e-3
 
 
 class ViewGP(nn.Module):
@@ -22,8 +24,9 @@ class ViewGP(nn.Module):
     weight_root_rr: torch.Tensor
     residual_cc: torch.Tensor
 
-    def __init__(self, kernel: SpectralKernel, n_columns: int) -> None:
+    def __init__(self, n_columns: int, settings: GPLVMSettings) -> None:
         super().__init__()
+        kernel = SpectralKernel(settings.kernel, settings.n_latent, settings.n_components, settings.n_draws)
         self.kernel = kernel
         self.log_noise = nn.Parameter(torch.tensor(math.log(0.5)))
         self.register_buffer("noise_sqld", kernel.draw_noise())
@@ -34,7 +37,7 @@ class ViewGP(nn.Module):
         self.counts: CountLikelihood | None = None
 
     def noise_variance(self) -> torch.Tensor:
-        return self.log_noise.exp() + _MIN_NOISE_VARIANCE
+        return self.log_noise.exp() + MIN_NOISE_VARIANCE
 
     def features(self, z_nd: torch.Tensor) -> torch.Tensor:
         return self.kernel.features(z_nd, self.noise_sqld)

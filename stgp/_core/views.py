@@ -1,4 +1,4 @@
-"""What the GPLVM is fitted to, and where it is kept."""
+"""Views of cells as tensors, and the device that holds them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from typing import Self
 
 import torch
 
-_RESIDENT_SHARE = 0.4
+from stgp._core.runtime import fits_on_device
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,11 @@ class SparseCounts:
     longest_row: int
 
     def to(self, device: torch.device) -> Self:
-        moved = {name: getattr(self, name).to(device) for name in ("indptr", "indices", "values", "depth_n")}
-        return replace(self, **moved)
+        indptr, indices, values, depth_n = (tensor.to(device) for tensor in self.tensors())
+        return replace(self, indptr=indptr, indices=indices, values=values, depth_n=depth_n)
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [self.indptr, self.indices, self.values, self.depth_n]
 
     def dense(self, rows_b: torch.Tensor, features_p: torch.Tensor) -> torch.Tensor:
         """Some rows and distinct columns. Shapes are fixed, so the host never waits."""
@@ -57,8 +60,20 @@ class ViewData:
 
     @property
     def nbytes(self) -> int:
-        held = [*vars(self).values(), *(vars(self.counts).values() if self.counts else ())]
-        return sum(entry.nbytes for entry in held if isinstance(entry, torch.Tensor))
+        tensors = [self.scores_nc, self.observed_n, *(self.counts.tensors() if self.counts else ())]
+        return sum(tensor.nbytes for tensor in tensors)
+
+
+@dataclass(frozen=True)
+class QueryView:
+    """A view of new cells, which may lack some of the fit's features.
+
+    The scores are then those of the `features_p` that it has, and equal `overlap_cc` f plus noise.
+    """
+
+    data: ViewData
+    overlap_cc: torch.Tensor | None = None
+    features_p: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -71,25 +86,24 @@ class ViewBatch:
     features_p: torch.Tensor | None = None
 
 
-def take(view: ViewData, rows_b: torch.Tensor, features_p: torch.Tensor | None, device: torch.device) -> ViewBatch:
+def take_batch(
+    view: ViewData, rows_b: torch.Tensor, features_p: torch.Tensor | None, device: torch.device
+) -> ViewBatch:
     """Gather a batch where the view is kept, and send it to the device without waiting."""
     if view.counts is None or features_p is None:
         parts = [view.scores_nc[rows_b], view.observed_n[rows_b]]
     else:
         counts = view.counts
         parts = [counts.dense(rows_b, features_p), view.observed_n[rows_b], counts.depth_n[rows_b], features_p]
-    return ViewBatch(*(send(part, device) for part in parts))
+    return ViewBatch(*(to_device(part, device) for part in parts))
 
 
-def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if tensor.device.type == "cpu" and device.type == "cuda":
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 
-def pick_home(views: Sequence[ViewData], device: torch.device) -> torch.device:
+def storage_device(views: Sequence[ViewData], device: torch.device) -> torch.device:
     """The device if the views leave it room to work, else the host, from which batches are streamed."""
-    if device.type != "cuda":
-        return device
-    fits = sum(view.nbytes for view in views) < _RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]
-    return device if fits else torch.device("cpu")
+    return device if fits_on_device(sum(view.nbytes for view in views), device) else torch.device("cpu")
