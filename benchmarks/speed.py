@@ -19,9 +19,9 @@ from anndata import AnnData, read_h5ad
 from heldout import Task, add_data_option, make_task
 
 import stgp
-from stgp._core.cpu.jit import in_threads, ranges
+from stgp._core.cpu.jit import in_threads
 from stgp._core.likelihoods.fused import cpu_kernel
-from stgp._core.runtime import threads_for_kernels
+from stgp._core.runtime import ranges, threads_for_kernels
 from stgp._data.mogp.inputs import read_inputs
 
 FIRST_CALL = """

@@ -6,7 +6,11 @@ from pathlib import Path
 import pytest
 
 os.environ.setdefault("MPLBACKEND", "agg")
-if "PYTEST_XDIST_WORKER" in os.environ:
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    """One thread for each worker. Set before the workers start, it holds whatever they import first."""
     for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS"):
         os.environ[variable] = "1"
 
@@ -21,13 +25,8 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def sq():
-    """squidpy 1.8.3 cannot be imported beside scanpy 1.13. Any other failure to import it is an error."""
-    try:
-        import squidpy
-    except ModuleNotFoundError as error:
-        if not error.name.startswith("scanpy."):
-            raise
-        pytest.skip(f"this squidpy does not work with this scanpy: {error}")
+    import squidpy
+
     return squidpy
 
 
@@ -36,3 +35,38 @@ def real_data():
     if not os.environ.get("STGP_TEST_DATA"):
         pytest.skip("STGP_TEST_DATA is not set")
     return Path(os.environ["STGP_TEST_DATA"])
+
+
+@pytest.fixture
+def adata():
+    from mogp_cases import slide
+
+    return slide()
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """A quick fit of `adata`, shared by all tests. To change it, take `fitted`."""
+    from mogp_cases import quick, slide
+
+    return quick(slide())
+
+
+@pytest.fixture
+def fitted(reference):
+    return reference.copy()
+
+
+@pytest.fixture(scope="session")
+def tissue():
+    """The fitted spots, new spots and a hole of a default simulated slide."""
+    import numpy as np
+    from mogp_cases import full
+
+    import stgp
+
+    adata = stgp.datasets.simulate(1500, 80)
+    distance = np.linalg.norm(adata.obsm["spatial"] - np.quantile(adata.obsm["spatial"], 0.4, axis=0), axis=1)
+    hole = distance < np.quantile(distance, 0.05)
+    new = (np.random.default_rng(0).random(1500) < 0.1) & ~hole
+    return full(adata[~hole & ~new], size_factor="true_size_factor"), adata[new].copy(), adata[hole].copy()

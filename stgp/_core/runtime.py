@@ -82,3 +82,9 @@ def isolated(seed: int = 0, device: torch.device | None = None) -> Iterator[None
             stack.enter_context(torch.cuda.device(gpu))
             torch.cuda.manual_seed(seed)
         yield
+
+
+def ranges(n: int, n_parts: int) -> list[slice]:
+    """`range(n)` in near-equal parts."""
+    n_parts = max(1, min(n, n_parts))
+    return [slice(n * k // n_parts, n * (k + 1) // n_parts) for k in range(n_parts)]

@@ -16,6 +16,11 @@ def shuffled_batches(n: int, size: int, device: torch.device) -> tuple[torch.Ten
     return torch.randperm(n, device=device).tensor_split(-(-n // size))
 
 
+def nan_unless_finite(loss: torch.Tensor, parameters: Iterable[torch.Tensor]) -> torch.Tensor:
+    """An epoch's last step comes after its last loss, so only the parameters can show that it failed."""
+    return torch.where(torch.stack([p.detach().sum() for p in parameters]).isfinite().all(), loss, torch.nan)
+
+
 class AdamStepper:
     """Minimise `negative_elbo(module.model, module.guide, *batch) / n_terms`.
 
@@ -44,9 +49,7 @@ class AdamStepper:
         for group, base in zip(self.optimizer.param_groups, self._base_rates, strict=True):
             group["lr"] = base * rate
         loss = torch.stack([self.step(*batch) for batch in self.batches(self.batch_size)]).mean()
-        # The last step comes after the last loss, so only the parameters can show that it failed.
-        finite = torch.stack([p.detach().sum() for p in self.module.parameters()]).isfinite().all()
-        return torch.where(finite, loss, torch.nan)
+        return nan_unless_finite(loss, self.module.parameters())
 
     def step(self, *batch: Any) -> torch.Tensor:
         self.optimizer.zero_grad()

@@ -62,15 +62,15 @@ def train(
     history = History()
     last = max_epochs or schedule.epoch_limit
     anneal_from = last - int(last * schedule.anneal_share)
-    caution, recoveries = 1.0, 0
-    # A loss vouches for the state that its epoch began with, not for the one that it left.
+    rate_factor, recoveries = 1.0, 0
+    # A finite loss shows only that the state before its epoch was good, so that is the one to go back to.
     good = stepper.snapshot()
     with tqdm(total=max_epochs, desc=label, unit=" epochs", disable=not progress) as bar:
         while (epoch := len(history.loss)) < last:
             annealed = max(0, epoch + 1 - anneal_from) / max(1, last - anneal_from)
             candidate = stepper.snapshot() if epoch % schedule.window == 0 else good
             try:
-                loss = float(stepper.run_epoch(caution * _FINAL_RATE**annealed))
+                loss = float(stepper.run_epoch(rate_factor * _FINAL_RATE**annealed))
             except (torch.OutOfMemoryError, MemoryError) as error:
                 if not stepper.shrink():
                     raise MemoryError(
@@ -87,7 +87,7 @@ def train(
                         "Look for extreme values in the data, or try another likelihood or another `rng`."
                     )
                 stepper.restore(good)
-                caution /= 2
+                rate_factor /= 2
                 continue
             good = candidate
             history.loss.append(loss)

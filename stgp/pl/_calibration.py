@@ -47,6 +47,15 @@ def calibration(
     Returns
     -------
     The Axes.
+
+    Examples
+    --------
+    >>> import stgp
+    >>> adata = stgp.datasets.simulate(300, 30)
+    >>> train, test = adata[::2].copy(), adata[1::2]
+    >>> stgp.tl.fit_mogp(train, progress=False)
+    >>> stgp.pl.calibration(train, test).get_title()
+    '150 held-out spots'
     """
     key, stored = pick_fit(adata, key, ("mogp", "dgp"))
     if test is not None:

@@ -61,6 +61,13 @@ def embedding(
     Returns
     -------
     The Axes of a single panel, or an array of components by slides without its axes of length one.
+
+    Examples
+    --------
+    >>> import stgp
+    >>> adata = stgp.datasets.simulate(300, 30)
+    >>> stgp.tl.fit_mogp(adata, progress=False)
+    >>> ax = stgp.pl.embedding(adata, color="domain")
     """
     key, stored = pick_fit(data, key, ("mogp", "gplvm"))
     view = FitView(data, key) if stored["model"] == "mogp" else None

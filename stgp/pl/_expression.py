@@ -55,6 +55,15 @@ def expression(
     -------
     The Axes: a row for each gene and slide and a column for each of `panels`, or with one of `panels` a row
     for each gene and a column for each slide. Axes of length one are dropped.
+
+    Examples
+    --------
+    >>> import stgp
+    >>> adata = stgp.datasets.simulate(300, 30)
+    >>> stgp.tl.fit_mogp(adata, progress=False)
+    >>> axes = stgp.pl.expression(adata, ["gene_0", "gene_1"])
+    >>> axes.shape
+    (2, 3)
     """
     view = FitView(adata, pick_fit(adata, key, ("mogp",))[0])
     kinds = as_names(panels) or (list(_PANELS) if ax is None else ["fitted"])

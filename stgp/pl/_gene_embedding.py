@@ -49,6 +49,13 @@ def gene_embedding(
     Returns
     -------
     The Axes.
+
+    Examples
+    --------
+    >>> import stgp
+    >>> adata = stgp.datasets.simulate(300, 30)
+    >>> stgp.tl.fit_mogp(adata, progress=False)
+    >>> ax = stgp.pl.gene_embedding(adata, ["gene_0", "gene_1"])
     """
     check_level(level)
     view = FitView(adata, pick_fit(adata, key, ("mogp",))[0])

@@ -41,6 +41,14 @@ def spatial_genes(
     Returns
     -------
     The Axes.
+
+    Examples
+    --------
+    >>> import stgp
+    >>> adata = stgp.datasets.simulate(300, 30)
+    >>> stgp.tl.fit_mogp(adata, progress=False)
+    >>> stgp.tl.spatial_genes(adata)
+    >>> ax = stgp.pl.spatial_genes(adata)
     """
     view = FitView(adata, pick_fit(adata, key, ("mogp",))[0])
     if not 0 < fdr < 1:

@@ -28,6 +28,15 @@ def training(data: Any, *, key: str | None = None, ax: Axes | None = None) -> Ax
     Returns
     -------
     The Axes.
+
+    Examples
+    --------
+    >>> import stgp
+    >>> adata = stgp.datasets.simulate(300, 30)
+    >>> stgp.tl.fit_mogp(adata, progress=False)
+    >>> ax = stgp.pl.training(adata)
+    >>> ax.get_xlabel()
+    'epoch'
     """
     stored = pick_fit(data, key, tuple(_MODELS))[1]
     loss = np.asarray(stored["history"]["loss"], dtype=np.float64)

@@ -53,6 +53,14 @@ def uncertainty(
     Returns
     -------
     The Axes of a single panel, or an array of genes by slides without its axes of length one.
+
+    Examples
+    --------
+    >>> import stgp
+    >>> adata = stgp.datasets.simulate(300, 30)
+    >>> stgp.tl.fit_mogp(adata, progress=False)
+    >>> ax = stgp.pl.uncertainty(adata, "gene_0")
+    >>> ax.figure.savefig("uncertainty.png")
     """
     key, stored = pick_fit(adata, key, ("mogp", "dgp"))
     if stored["model"] == "mogp":

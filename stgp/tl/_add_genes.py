@@ -44,6 +44,15 @@ def add_genes(
     -------
     Nothing. It extends `uns["mogp"]` and the fit's entries in `var` and `varm`. The embeddings, and the
     predictions of other genes, stay as they were.
+
+    Examples
+    --------
+    >>> import stgp
+    >>> adata = stgp.datasets.simulate(300, 30)
+    >>> stgp.tl.fit_mogp(adata, genes=adata.var_names[:20], progress=False)
+    >>> stgp.tl.add_genes(adata, progress=False)
+    >>> int(adata.var["mogp_fitted"].sum())
+    30
     """
     view, seed, on = FitView(adata, key), as_seed(rng), pick_device(device)
     layout, asked = view.layout, np.unique(chosen_genes(adata, "all" if genes is None else genes))

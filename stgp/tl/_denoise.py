@@ -43,6 +43,15 @@ def denoise(
         are denoised.
     `var["mogp_denoised"]`
         Which genes were denoised.
+
+    Examples
+    --------
+    >>> import stgp
+    >>> adata = stgp.datasets.simulate(300, 30)
+    >>> stgp.tl.fit_mogp(adata, progress=False)
+    >>> stgp.tl.denoise(adata, size_factor="median")
+    >>> adata.layers["mogp_denoised"].shape
+    (300, 30)
     """
     view = FitView(adata, key)
     columns, outputs = view.fitted(genes)

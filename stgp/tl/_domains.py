@@ -41,6 +41,15 @@ def domains(
     `obs["mogp_domain_confidence"]`
         From 0 to 1: the probability of the spot's domain, times the share of the mixtures that agree. It is low at
         borders and where the division is a matter of chance. It is not the probability of matching an annotation.
+
+    Examples
+    --------
+    >>> import stgp
+    >>> adata = stgp.datasets.simulate(300, 30)
+    >>> stgp.tl.fit_mogp(adata, progress=False)
+    >>> stgp.tl.domains(adata, 5)
+    >>> list(adata.obs["mogp_domain"].cat.categories)
+    ['0', '1', '2', '3', '4']
     """
     view, seed = FitView(adata, key), as_seed(rng)
     name = f"{key}_domain" if key_added is None else key_added

@@ -119,6 +119,20 @@ def fit_mogp(
         The dispersion is α in variance = μ + α μ², and is 0 where the likelihood has none.
     `uns["mogp"]`
         The whole fit, with `params`, `history`, and for the split form `length_scales` in the coordinates' unit.
+
+    References
+    ----------
+    Jiang et al. (2026), T-LVMOGP, arXiv:2605.05133.
+
+    Wu, Pleiss and Cunningham (2022), variational nearest-neighbour Gaussian processes: the split form's prior.
+
+    Examples
+    --------
+    >>> import stgp
+    >>> adata = stgp.datasets.simulate(300, 30)
+    >>> stgp.tl.fit_mogp(adata, progress=False)
+    >>> adata.obsm["X_mogp"].shape
+    (300, 30)
     """
     check_anndata(adata)
     uncertainty, state, tissue = f"{key_added}_uncertainty", f"X_{key_added}", f"X_{key_added}_spatial"

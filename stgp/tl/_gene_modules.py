@@ -44,6 +44,15 @@ def gene_modules(
         fitted gene is in a module, and one with no pattern has a loading near 0.
     `obsm["mogp_module_scores"]`
         Column k is the pattern that the genes of module k share, with mean 0 and sd 1 over the spots.
+
+    Examples
+    --------
+    >>> import stgp
+    >>> adata = stgp.datasets.simulate(300, 30)
+    >>> stgp.tl.fit_mogp(adata, progress=False)
+    >>> stgp.tl.gene_modules(adata, 3)
+    >>> adata.obsm["mogp_module_scores"].shape
+    (300, 3)
     """
     view, seed = FitView(adata, key), as_seed(rng)
     name = f"{key}_module" if key_added is None else key_added

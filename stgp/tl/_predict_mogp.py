@@ -49,6 +49,17 @@ def predict_mogp(
     Places by genes. `X` is the expected value and `layers["sd"]` the posterior sd of the latent function (log
     expression, for counts). `layers["lower"]` and `layers["upper"]` bound the expected value, not a single
     observation: for that see :func:`sample_mogp`. With the Gaussian likelihood there is `var["noise_sd"]` too.
+
+    Examples
+    --------
+    >>> import stgp
+    >>> adata = stgp.datasets.simulate(300, 30)
+    >>> stgp.tl.fit_mogp(adata, progress=False)
+    >>> predicted = stgp.tl.predict_mogp(adata, [[500, 800], [550, 800]], genes=["gene_0"])
+    >>> predicted.shape
+    (2, 1)
+    >>> bool((predicted.layers["lower"] < predicted.layers["upper"]).all())
+    True
     """
     check_level(level)
     view = FitView(adata, key)

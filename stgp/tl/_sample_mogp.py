@@ -40,6 +40,14 @@ def sample_mogp(
     Returns
     -------
     An array of samples by places by genes.
+
+    Examples
+    --------
+    >>> import stgp
+    >>> adata = stgp.datasets.simulate(300, 30)
+    >>> stgp.tl.fit_mogp(adata, progress=False)
+    >>> stgp.tl.sample_mogp(adata, genes=["gene_0", "gene_1"], n_samples=50).shape
+    (50, 300, 2)
     """
     check_count("n_samples", n_samples)
     view = FitView(adata, key)

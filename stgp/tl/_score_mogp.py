@@ -38,6 +38,16 @@ def score_mogp(
     One row a gene. `log_likelihood` is the mean log predictive density of its entries. `coverage` is the share of
     them in the central predictive interval, by the randomised probability integral transform, so that it should
     be `level` even for counts that are mostly zero. `n_obs` is the number of entries.
+
+    Examples
+    --------
+    >>> import stgp
+    >>> adata = stgp.datasets.simulate(300, 30)
+    >>> train, test = adata[::2].copy(), adata[1::2]
+    >>> stgp.tl.fit_mogp(train, progress=False)
+    >>> scores = stgp.tl.score_mogp(train, test)
+    >>> round(float(scores["coverage"].mean()), 1)
+    0.9
     """
     check_level(level)
     names, log_density_np, pit_np = held_out_scores(FitView(adata, key), test, genes, None, as_seed(rng))

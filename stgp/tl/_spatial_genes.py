@@ -50,6 +50,20 @@ def spatial_genes(adata: AnnData, *, genes: GeneChoice = None, layer: str | None
         that is spatial. It is near 0, on either side, for a gene with no pattern.
     `var["mogp_spatial_pval"]`, `var["mogp_spatial_qval"]`
         The p-value, and its Benjamini-Hochberg adjustment over the genes tested.
+
+    References
+    ----------
+    Liu and Xie (2020), the Cauchy combination test, which joins the scales' p-values.
+
+    Examples
+    --------
+    >>> import stgp
+    >>> adata = stgp.datasets.simulate(300, 30)
+    >>> stgp.tl.fit_mogp(adata, progress=False)
+    >>> stgp.tl.spatial_genes(adata)
+    >>> best = adata.var.nlargest(3, "mogp_spatial_score")
+    >>> bool((best["mogp_spatial_qval"] < 0.05).all())
+    True
     """
     from scipy.stats import false_discovery_control
 

@@ -53,8 +53,3 @@ def in_threads(function: Callable[[T], R], parts: Iterable[T], n_threads: int) -
         return list(_pool(n_threads, os.getpid()).map(function, (first, *others)))
     pending = [_pool(n_threads, os.getpid()).submit(function, part) for part in others]
     return [function(first), *(future.result() for future in pending)]
-
-
-def ranges(n: int, n_parts: int) -> list[slice]:
-    n_parts = max(1, min(n, n_parts))
-    return [slice(n * k // n_parts, n * (k + 1) // n_parts) for k in range(n_parts)]

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 
 from stgp._core.cpu.elementary import exp, f32
-from stgp._core.cpu.jit import compiled, in_threads, ranges
+from stgp._core.cpu.jit import compiled, in_threads
+from stgp._core.runtime import ranges
 
 _LANES = 64
 

@@ -1,4 +1,4 @@
-"""Rows of a CSR matrix as a dense block."""
+"""Sparse matrices: rows as a dense block, and a triangular solve."""
 
 import numpy as np
 import torch
@@ -19,3 +19,19 @@ def densify(
     out = values.new_zeros(len(rows), n_columns)
     _scatter(indptr.numpy(), indices.numpy(), values.numpy(), rows.contiguous().numpy(), out.numpy())
     return out
+
+
+@compiled
+def _substitute(table: np.ndarray, parents: np.ndarray, weights: np.ndarray) -> None:
+    first = len(table) - len(parents)
+    for m in range(len(parents)):
+        row = table[first + m]
+        for k in range(parents.shape[1]):
+            parent, weight = table[parents[m, k]], weights[m, k]
+            for column in range(len(row)):
+                row[column] += weight * parent[column]
+
+
+def forward_substitute(table_nc: torch.Tensor, parents_mk: torch.Tensor, weights_mk: torch.Tensor) -> None:
+    """In place, each of the last m rows in turn gains the weighted sum of its parents, which are earlier rows."""
+    _substitute(table_nc.numpy(), parents_mk.contiguous().numpy(), weights_mk.contiguous().numpy())

@@ -29,6 +29,12 @@ class SpatialKernels(nn.Module):
         self.log_length_g = nn.Parameter(torch.zeros(n_groups))
         self.nugget_logit_g = nn.Parameter(torch.zeros(n_groups))
 
+    def kernel_parameters(self) -> list[nn.Parameter]:
+        return [self.log_length_g, self.nugget_logit_g]
+
+    def warp_parameters(self) -> list[nn.Parameter]:
+        return [*self.network.parameters(), self.code_lc, self.log_relevance_w]
+
     def warp(self, position_nd: torch.Tensor, library_n: torch.Tensor) -> torch.Tensor:
         padded_nw = torch.cat([position_nd, self.code_lc[library_n]], dim=-1)
         return self.network(padded_nw) * self.log_relevance_w.exp()

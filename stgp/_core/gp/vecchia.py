@@ -1,5 +1,6 @@
 """A GP prior over spots, factorised over each spot's nearest earlier neighbours (Vecchia)."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,8 @@ from torch.nn.functional import embedding_bag
 from stgp._core.gp.kriging import SpatialKernels
 from stgp._core.runtime import torch_threads
 
+# In a random order, the first spots span the slide, so that few neighbours capture the long range too.
+N_EARLIER_NEIGHBOURS = 16
 _THREADED_SPOTS = 30_000
 
 
@@ -30,7 +33,7 @@ def neighbour_kl(
     return 0.5 * (variance_bj.log() - 2 * sd_bj.log() - 1 + (spread_bj + error_bj) / variance_bj)
 
 
-class Conditional(NamedTuple):
+class ConditionalPrior(NamedTuple):
     """The prior of some spots given the posterior means of all the others.
 
     KL[q ‖ N(loc, sd²)] has the whole KL's gradient for those spots. Adding `remainder` gives their share of its value.
@@ -86,23 +89,38 @@ class NeighbourPrior:
 
     @torch.no_grad()
     def precision_times(self, x_nj: torch.Tensor) -> torch.Tensor:
-        products = []
-        with torch_threads(self._torch_threads):
-            for g, part_nj in enumerate(x_nj.tensor_split(len(self.weights_gnk), dim=1)):
-                part_nj = part_nj.contiguous()
-                kriged_nj = embedding_bag(self._index_nk, part_nj, mode="sum", per_sample_weights=self.weights_gnk[g])
-                residual_nj = kriged_nj.sub_(part_nj).div_(-self.variance_gn[g, :, None])
-                products.append(residual_nj.sub_(self._from_children(residual_nj, self._weights_ge[g])))
-            return torch.cat(products, dim=1)
+        """Q x. There may be an axis of samples between the spots and the columns."""
+
+        def product(g: int, part_nc: torch.Tensor) -> torch.Tensor:
+            kriged_nc = embedding_bag(self._index_nk, part_nc, mode="sum", per_sample_weights=self.weights_gnk[g])
+            residual_nc = kriged_nc.sub_(part_nc).div_(-self.variance_gn[g, :, None])
+            return residual_nc.sub_(self._from_children(residual_nc, self._weights_ge[g]))
+
+        return self._by_group(product, x_nj)
 
     @torch.no_grad()
-    def conditional(self, spots: slice, loc_bj: torch.Tensor, pull_bj: torch.Tensor) -> Conditional:
-        """`pull_bj` holds these spots' rows of Q m."""
+    def precision_root_times(self, x_nj: torch.Tensor) -> torch.Tensor:
+        """(I − A)ᵀ F^−½ x, whose covariance is Q if x is white noise."""
+
+        def product(g: int, part_nc: torch.Tensor) -> torch.Tensor:
+            scaled_nc = part_nc * self.variance_gn[g, :, None].rsqrt()
+            return scaled_nc.sub_(self._from_children(scaled_nc, self._weights_ge[g]))
+
+        return self._by_group(product, x_nj)
+
+    def _by_group(self, product: Callable[[int, torch.Tensor], torch.Tensor], x_nj: torch.Tensor) -> torch.Tensor:
+        with torch_threads(self._torch_threads):
+            parts = enumerate(x_nj.tensor_split(len(self.weights_gnk), dim=-1))
+            return torch.cat([product(g, part.contiguous().flatten(1)).view(part.shape) for g, part in parts], dim=-1)
+
+    @torch.no_grad()
+    def conditional(self, spots: slice, loc_bj: torch.Tensor, gradient_bj: torch.Tensor) -> ConditionalPrior:
+        """`gradient_bj` holds these spots' rows of Q m, the gradient of the KL with respect to the means."""
         diagonal_bj = self.diagonal_gn[:, spots].T[:, self.group_j]
-        shift_bj = pull_bj / diagonal_bj
+        shift_bj = gradient_bj / diagonal_bj
         centre_bj = loc_bj - shift_bj
         log_ratio = (self.variance_gn[:, spots] * self.diagonal_gn[:, spots]).log().sum(1)[self.group_j].sum()
-        return Conditional(centre_bj, diagonal_bj.rsqrt(), 0.5 * (log_ratio + (pull_bj * centre_bj).sum()))
+        return ConditionalPrior(centre_bj, diagonal_bj.rsqrt(), 0.5 * (log_ratio + (gradient_bj * centre_bj).sum()))
 
     def kl(self, spots_b: torch.Tensor, loc_nj: torch.Tensor, log_sd_nj: torch.Tensor) -> torch.Tensor:
         """Some spots' terms of the KL, with gradients for the kernels too."""

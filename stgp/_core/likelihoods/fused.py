@@ -8,6 +8,7 @@ import torch
 from stgp._core.likelihoods.genewise import GeneLikelihood
 from stgp._core.likelihoods.histogram import Histogram
 from stgp._core.observations import Observations
+from stgp._core.runtime import ranges
 
 _FAMILIES = ("poisson", "nb", "zinb")
 
@@ -55,7 +56,7 @@ def fused_log_likelihood(
 
 
 def cpu_kernel(data: Observations, spots_b: torch.Tensor, n_threads: int) -> Kernel:
-    from stgp._core.cpu.jit import in_threads, ranges
+    from stgp._core.cpu.jit import in_threads
     from stgp._core.cpu.likelihood import value_and_gradient
 
     matrix = [part.numpy() for part in (data.indptr, data.indices, data.values, data.patterns_up, data.pattern_n)]

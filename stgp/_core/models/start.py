@@ -126,6 +126,37 @@ def start_given_scores(
     return likelihood, loadings_pj, (variance_pj @ axes_jj.square().T).sqrt() * prior_sd_j
 
 
+@torch.no_grad()
+def start_given_loadings(
+    data: Observations, likelihood: GeneLikelihood, loadings_pj: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each spot's scores and their sd, by ridge regression of its residuals on known loadings."""
+    residuals, spots = _Residuals(data, likelihood.family), torch.arange(data.n_spots)
+    if data.design_nc.shape[1]:
+        residuals.regress_design(spots)
+    noise_sd_p = likelihood.noise_sd() if residuals.gaussian else torch.ones(data.n_genes)
+    weighted_pj = loadings_pj * (residuals.b_p / noise_sd_p)[:, None]
+    # The spots share one Gram matrix: that of the average spot's observed genes.
+    observed_share_p1 = (data.observed_per_gene() / data.n_spots)[:, None]
+    spectrum_j, axes_jj = torch.linalg.eigh(weighted_pj.T @ (observed_share_p1 * weighted_pj))
+    projection_nj = torch.cat([(residual / noise_sd_p) @ weighted_pj for _, residual in residuals.blocks(spots)])
+    a_n1 = residuals.a_n[:, None]
+    variance_nj = 1 / (1 + a_n1.square() * spectrum_j.clamp_min(0))
+    scores_nj = (a_n1 * projection_nj @ axes_jj * variance_nj) @ axes_jj.T
+    return scores_nj.clamp(-4, 4), (variance_nj.reciprocal() @ axes_jj.square().T).rsqrt()
+
+
+@torch.no_grad()
+def start_levels(data: Observations, likelihood: GeneLikelihood, loadings_pj: torch.Tensor) -> None:
+    """Set the intercepts and effects of the observed genes to what `start` would, for scores of mean zero."""
+    residuals, seen_p = _Residuals(data, likelihood.family), data.observed_per_gene() > 0
+    if data.design_nc.shape[1]:
+        residuals.regress_design(torch.arange(data.n_spots))
+    started = _finish(residuals, likelihood.family, loadings_pj, torch.ones(data.n_genes))[0]
+    likelihood.intercept_p[seen_p] = started.intercept_p[seen_p]
+    likelihood.effects_pc[seen_p] = started.effects_pc[seen_p]
+
+
 def _finish(
     residuals: _Residuals, family: str, loadings_pj: torch.Tensor, power_p: torch.Tensor
 ) -> tuple[GeneLikelihood, torch.Tensor]:

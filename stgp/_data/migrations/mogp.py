@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
 from stgp._data.migrations.parts import common_entries, encoder, exp, network, sigmoid
 
@@ -58,7 +59,7 @@ def _split_posterior(state: Mapping[str, Any]) -> dict[str, Any]:
     # Format 1 stored the mixture's settings unbounded, for a tanh to map into these ranges.
     middle = np.array([-0.5, 0.4, 0.6, -1.0, -4.5, -1.0, 0.0], dtype=np.float32)
     half_width = np.array([2.5, 1.0, 0.6, 3.0, 3.0, 5.0, 4.0], dtype=np.float32)
-    mixture = middle + half_width * np.tanh(state["mixture.settings"])
+    mixture = middle + half_width * torch.tensor(state["mixture.settings"]).tanh().numpy()
     return {
         "likelihood": _likelihood(state, "model.likelihood"),
         "genes": {

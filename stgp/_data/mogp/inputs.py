@@ -19,8 +19,8 @@ from stgp._data.source import Mask, Source, Totals
 from stgp._data.space import Frame, get_coordinates, get_libraries, warn_if_several_slides
 
 _MAX_SPOTS, _MAX_GENES = 20_000_000, 200_000
-# Measured on the split form: a spot's neighbours, and each of its latent columns with the optimiser's state.
-_BYTES_PER_SPOT, _BYTES_PER_STATE = 1000, 50
+# For a spot's neighbours, and each of its latent columns with the optimiser's state.
+_BYTES_PER_SPOT, _BYTES_PER_STATE, _TYPICAL_LATENT = 1000, 50, 30
 # About how many float32 copies of the inducing points' covariance the joint form keeps for a slide.
 _COPIES_OF_KERNEL = 24
 
@@ -88,7 +88,7 @@ def read_inputs(adata: AnnData, params: dict[str, Any], genes: GeneChoice) -> tu
 
 def _check_fit_memory(n_spots: int, params: dict[str, Any]) -> None:
     remedy = "Fit a region or a slide at a time, use larger bins, or lower n_latent."
-    per_spot = _BYTES_PER_SPOT + _BYTES_PER_STATE * (params["n_latent"] or 30)
+    per_spot = _BYTES_PER_SPOT + _BYTES_PER_STATE * (params["n_latent"] or _TYPICAL_LATENT)
     check_memory((n_spots,), remedy, itemsize=per_spot, what="The fit")
     if n_inducing := params.get("n_inducing"):
         check_memory((_COPIES_OF_KERNEL, n_inducing, n_inducing), "Lower n_inducing.", what="The kernel matrices")

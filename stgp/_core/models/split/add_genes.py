@@ -1,6 +1,6 @@
-"""Fit further genes to a split model whose spots, kernels and networks stay as they are."""
+"""Infer genes given spots: fit further genes to a split model whose spots, kernels and networks stay as they are."""
 
-from typing import Any
+from copy import deepcopy
 
 import torch
 
@@ -8,16 +8,11 @@ from stgp._core.models.split.blocks import Blocks
 from stgp._core.models.split.fit import schedule_for, settle_unobserved
 from stgp._core.models.split.model import SplitModel
 from stgp._core.models.split.posterior import SplitPosterior
-from stgp._core.models.split.stepper import SplitStepper
+from stgp._core.models.split.stepper import Learned, SplitStepper
 from stgp._core.models.start import start_given_scores
 from stgp._core.observations import Observations
 from stgp._core.runtime import threads_for_kernels
 from stgp._core.train import train
-
-
-def _per_gene(name: str) -> bool:
-    """A name ends in its tensor's axes, and `p` is the genes'."""
-    return name.rsplit("_", 1)[-1].startswith("p")
 
 
 def add_split_genes(
@@ -30,12 +25,11 @@ def add_split_genes(
 ) -> SplitPosterior:
     """`data` holds the new genes at every fitted spot. They follow the old genes in the result."""
     family = posterior.likelihood.family
-    config: dict[str, Any] = posterior.config | {"n_genes": data.n_genes}
-    added = SplitModel(**config).eval()
-    shared = {name: value for name, value in posterior.model.state_dict().items() if not _per_gene(name)}
-    added.load_state_dict(shared, strict=False)
+    added = SplitModel(**posterior.config | {"n_genes": data.n_genes}).eval()
     genes = added.genes
     with torch.no_grad():
+        for shared, fitted in zip(added.shared_by_genes(), posterior.model.shared_by_genes(), strict=True):
+            shared.copy_(fitted)
         if gene_features is not None:
             genes.set_features(gene_features)
         scale_j = genes.log_scale_j.exp()
@@ -43,20 +37,15 @@ def add_split_genes(
         genes.log_sd_pj.copy_((sd_pj / scale_j).log())
         for _ in range(10):  # ψ is near enough to the identity for this to invert it
             genes.loc_pj.add_(0.3 * (loadings_pj - genes(genes.loc_pj)) / scale_j)
-    for name, parameter in added.named_parameters():
-        parameter.requires_grad_(_per_gene(name))
     order_n = torch.randperm(data.n_spots)
-    field = (posterior.loc_nj[order_n].to(device), posterior.sd_nj[order_n].log().to(device))
+    states = (posterior.loc_nj[order_n].to(device), posterior.sd_nj[order_n].log().to(device))
     schedule, n_terms = schedule_for(data, family)
     with threads_for_kernels(device) as n_threads:
-        blocks = Blocks(data, family, order_n, *field, n_threads=n_threads, trainable=False)
-        train(SplitStepper(added.to(device), blocks, None, n_terms), schedule, progress=progress, label="Adding genes")
+        blocks = Blocks(data, family, order_n, *states, n_threads=n_threads, trainable=False)
+        stepper = SplitStepper(added.to(device), blocks, None, n_terms, Learned.GENES | Learned.LEVELS)
+        train(stepper, schedule, progress=progress, label="Adding genes")
     settle_unobserved(added.cpu().genes, data)
 
-    state = posterior.state_dict()
-    for name, value in added.state_dict().items():
-        if _per_gene(name):
-            state[f"model.{name}"] = torch.cat([state[f"model.{name}"], value])
-    grown = SplitPosterior(**posterior.config | {"n_genes": posterior.config["n_genes"] + data.n_genes})
-    grown.load_state_dict(state)
-    return grown.eval()
+    grown = deepcopy(posterior)
+    grown.append_genes(added)
+    return grown

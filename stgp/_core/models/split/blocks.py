@@ -10,9 +10,9 @@ from stgp._core.likelihoods.fused_device import COMPILE_ENTRIES, device_kernel
 from stgp._core.likelihoods.histogram import Histogram
 from stgp._core.models.split.model import Block
 from stgp._core.observations import Observations
+from stgp._core.runtime import fits_on_device, ranges
 
 _MIN_BLOCK_SPOTS = 16
-_RESIDENT_SHARE = 0.4
 
 
 class Blocks:
@@ -36,16 +36,14 @@ class Blocks:
         self.data, self.family, self.order_n = data, family, order_n
         self.loc_nj, self.log_sd_nj, self.device = loc_nj, log_sd_nj, loc_nj.device
         self.n_threads, self.trainable = n_threads, trainable
-        self.streamed = self.device.type == "cuda" and (
-            8 * len(data.values) + data.patterns_up.numel() > _RESIDENT_SHARE * torch.cuda.mem_get_info(self.device)[0]
-        )
+        self.streamed = not fits_on_device(8 * len(data.values) + data.patterns_up.numel(), self.device)
         # A step has a fixed cost, which large blocks spread; two or more let the genes move oftener than the spots.
         entries = 2**22 if self.device.type == "cpu" else 2**25
         self.split(max(2, round(data.n_spots / max(entries / data.n_genes, 2048))))
 
     def split(self, n_blocks: int) -> None:
         n = self.data.n_spots
-        self.spans = [slice(n * k // n_blocks, n * (k + 1) // n_blocks) for k in range(n_blocks)]
+        self.spans = ranges(n, n_blocks)
         small = n // n_blocks * self.data.n_genes < COMPILE_ENTRIES // 2
         self.launch_bound = self.device.type == "cuda" and small and not self.streamed
         self.stored: list[Block] = []  # let go of the old ones first

@@ -5,35 +5,30 @@ import math
 import torch
 
 from stgp._core.gp.neighbours import earlier_neighbours
-from stgp._core.gp.vecchia import NeighbourPrior
+from stgp._core.gp.vecchia import N_EARLIER_NEIGHBOURS, NeighbourPrior
 from stgp._core.models.completion import completed_start, needs_completion
 from stgp._core.models.split.blocks import Blocks
 from stgp._core.models.split.calibrate import fit_mixture, pick_held, without_spots
 from stgp._core.models.split.genes import GeneLatents
 from stgp._core.models.split.posterior import SplitPosterior
-from stgp._core.models.split.stepper import SplitStepper, haste
+from stgp._core.models.split.settings import SETTINGS
+from stgp._core.models.split.stepper import SplitStepper
 from stgp._core.models.start import Start, start
 from stgp._core.observations import Observations
 from stgp._core.runtime import threads_for_kernels
 from stgp._core.train import History, Schedule, train
 
-_N_LATENT, _N_GROUPS, _N_NEIGHBOURS = 30, 3, 16
-_AUTO_BOUND = 0.9  # the loosest at which a block cannot fold space
-_START_SPACINGS = 12
-_KERNEL_WARM_UP = 10
-_IDLE_SHARE = 0.12
-# At its full width, the noise of q drowns the weak columns before they have found their signal.
-_START_SD_SHARE = 0.3
-
 
 def schedule_for(data: Observations, family: str) -> tuple[Schedule, float]:
     """The schedule, and the number of terms that the loss is divided by."""
     if family == "gaussian":
-        return Schedule(10, 1e-3, 1500, 0.35, patience=50), float(data.observed_per_gene().sum())
-    # Deep counts hold less than their sum: a logarithm's worth each.
-    information = sum(float(part.log1p().sum()) for part in data.values.split(2**22))
-    hurry = haste(data.n_spots)
-    return Schedule(4, 2.2e-3 * hurry, 200, 0.35, patience=round(26 / hurry)), max(information, 1.0)
+        schedule = Schedule(10, SETTINGS.gaussian_tolerance, 1500, SETTINGS.anneal_share, patience=50)
+        return schedule, float(data.observed_per_gene().sum())
+    # The loss is divided by Σ log(1 + y), not Σ y, so that one tolerance suits shallow and deep slides.
+    n_terms = sum(float(part.log1p().sum()) for part in data.values.split(2**22))
+    speedup = SETTINGS.large_slide_speedup(data.n_spots)
+    tolerance, patience = SETTINGS.count_tolerance * speedup, round(SETTINGS.count_patience / speedup)
+    return Schedule(4, tolerance, 200, SETTINGS.anneal_share, patience), max(n_terms, 1.0)
 
 
 def fit_split(
@@ -50,7 +45,7 @@ def fit_split(
     progress: bool,
 ) -> tuple[SplitPosterior, History]:
     """`data` is on the CPU, and so is the result."""
-    n_latent = n_latent or min(_N_LATENT, data.n_genes)
+    n_latent = n_latent or min(SETTINGS.n_latent, data.n_genes)
     posterior = SplitPosterior(
         family=family,
         n_spots=data.n_spots,
@@ -60,22 +55,22 @@ def fit_split(
         n_effects=data.design_nc.shape[1],
         n_features=0 if gene_features is None else gene_features.shape[1],
         n_latent=n_latent,
-        n_groups=min(_N_GROUPS, n_latent),
+        n_groups=min(SETTINGS.n_kernels, n_latent),
         n_blocks=n_blocks,
-        lipschitz=_AUTO_BOUND if lipschitz == "auto" else math.inf if lipschitz is None else float(lipschitz),
-        kernel=kernel or "matern12",
+        lipschitz=SETTINGS.lipschitz if lipschitz == "auto" else math.inf if lipschitz is None else float(lipschitz),
+        kernel=kernel or SETTINGS.kernel,
     )
     model = posterior.model
     if gene_features is not None:
         model.genes.set_features(gene_features)
-    first = start(data, family, n_latent)
+    initial = start(data, family, n_latent)
     if needs_completion(data, family):
-        first = completed_start(data, first)
+        initial = completed_start(data, initial)
     schedule, n_terms = schedule_for(data, family)
     with threads_for_kernels(device) as n_threads:
-        stepper = make_stepper(posterior, data, first, n_terms, device, n_threads)
-        del first
-        for _ in range(_KERNEL_WARM_UP):
+        stepper = make_stepper(posterior, data, initial, n_terms, device, n_threads)
+        del initial
+        for _ in range(SETTINGS.kernel_warm_up_steps):
             stepper.learn_kernels()
         history = train(stepper, schedule, max_epochs=max_epochs, progress=progress, label="T-LVMOGP")
         model.eval()
@@ -83,17 +78,17 @@ def fit_split(
         assert prior is not None
         posterior.loc_nj[blocks.order_n] = blocks.loc_nj.cpu()
         posterior.sd_nj[blocks.order_n] = blocks.log_sd_nj.exp().cpu()
-        held_n, blind_nj = pick_held(data.n_spots), torch.empty_like(posterior.loc_nj)
+        held_n, cross_validated_nj = pick_held(data.n_spots), torch.empty_like(posterior.loc_nj)
         if family != "gaussian":
             prior.refresh()
-            blind_nj[blocks.order_n] = without_spots(
+            cross_validated_nj[blocks.order_n] = without_spots(
                 prior, blocks.loc_nj, blocks.log_sd_nj.exp(), held_n.to(device)
             ).cpu()
     model.cpu()
     settle_unobserved(model.genes, data)
     _drop_idle_columns(posterior)
     if family != "gaussian":
-        fit_mixture(posterior, data, blocks.order_n[held_n], blind_nj)
+        fit_mixture(posterior, data, blocks.order_n[held_n], cross_validated_nj)
     return posterior, history
 
 
@@ -101,7 +96,7 @@ def fit_split(
 def make_stepper(
     posterior: SplitPosterior,
     data: Observations,
-    first: Start,
+    initial: Start,
     n_terms: float,
     device: torch.device,
     n_threads: int | None,
@@ -109,26 +104,28 @@ def make_stepper(
     model, n_latent = posterior.model, posterior.config["n_latent"]
     order_n = torch.randperm(data.n_spots)
     position_nd, library_n = data.position_nd[order_n], data.library_n[order_n]
-    neighbours_nk = earlier_neighbours(position_nd, library_n, _N_NEIGHBOURS, n_threads or torch.get_num_threads())
+    neighbours_nk = earlier_neighbours(
+        position_nd, library_n, N_EARLIER_NEIGHBOURS, n_threads or torch.get_num_threads()
+    )
     posterior.set_spots(data.position_nd, data.library_n, data.offset_n)
     posterior.spacing = _spacing(position_nd, neighbours_nk)
-    model.space.log_length_g.fill_((_START_SPACINGS * posterior.spacing).log())
+    model.space.log_length_g.fill_((SETTINGS.start_length_in_spacings * posterior.spacing).log())
 
     # Columns beyond the rank of the data start as the prior, with next to no loading.
-    spare = (0, n_latent - first.scores_nj.shape[1])
-    loc_nj, loadings_pj = (torch.nn.functional.pad(part, spare) for part in (first.scores_nj, first.loadings_pj))
-    sd_nj = torch.nn.functional.pad(first.score_sd_nj, spare, value=1.0)
-    loading_sd_pj = torch.nn.functional.pad(first.loading_sd_pj, spare, value=0.01)
+    spare = (0, n_latent - initial.scores_nj.shape[1])
+    loc_nj, loadings_pj = (torch.nn.functional.pad(part, spare) for part in (initial.scores_nj, initial.loadings_pj))
+    sd_nj = torch.nn.functional.pad(initial.score_sd_nj, spare, value=1.0)
+    loading_sd_pj = torch.nn.functional.pad(initial.loading_sd_pj, spare, value=0.01)
     scale_j = (loadings_pj.square() + loading_sd_pj.square()).mean(0).sqrt()
-    model.likelihood = first.likelihood
+    model.likelihood = initial.likelihood
     model.genes.log_scale_j.copy_(scale_j.log())
     model.genes.loc_pj.copy_(_unit_columns(loadings_pj / scale_j))
-    model.genes.log_sd_pj.copy_((_START_SD_SHARE * loading_sd_pj / scale_j).log())
+    model.genes.log_sd_pj.copy_((SETTINGS.start_sd_share * loading_sd_pj / scale_j).log())
     model.genes.fit_prior_map(data.observed_per_gene() > 0)
     model.to(device)
 
-    field = (_unit_columns(loc_nj)[order_n].to(device), (_START_SD_SHARE * sd_nj[order_n]).log().to(device))
-    blocks = Blocks(data, model.likelihood.family, order_n, *field, n_threads=n_threads)
+    states = (_unit_columns(loc_nj)[order_n].to(device), (SETTINGS.start_sd_share * sd_nj[order_n]).log().to(device))
+    blocks = Blocks(data, model.likelihood.family, order_n, *states, n_threads=n_threads)
     prior = NeighbourPrior(
         model.space, position_nd.to(device), library_n.to(device), neighbours_nk.to(device), n_latent, n_threads
     )
@@ -141,7 +138,7 @@ def _drop_idle_columns(posterior: SplitPosterior) -> None:
     signal_j = posterior.loc_nj.var(0)
     learnt_j = signal_j / (signal_j + posterior.sd_nj.square().mean(0))
     # Where even the best column is faint, faint ones are all that there is.
-    posterior.model.genes.log_scale_j[learnt_j < _IDLE_SHARE * learnt_j.max()] -= 5
+    posterior.model.genes.log_scale_j[learnt_j < SETTINGS.idle_share * learnt_j.max()] -= 5
 
 
 def _unit_columns(values_nj: torch.Tensor) -> torch.Tensor:

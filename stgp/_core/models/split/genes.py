@@ -5,9 +5,7 @@ import torch
 from torch import nn
 
 from stgp._core.gp.network import LipschitzNetwork
-
-_MOMENT_DRAWS = 32
-_LOG_AMPLITUDE_SD = 0.9
+from stgp._core.models.split.settings import SETTINGS
 
 
 class GeneLatents(nn.Module):
@@ -28,6 +26,13 @@ class GeneLatents(nn.Module):
         n_features += n_features > 0  # a constant, for what all genes share
         self.prior_map_fj = nn.Parameter(torch.zeros(n_features, n_latent))
         self.register_buffer("features_pf", torch.ones(n_genes, n_features))
+
+    def per_gene(self) -> list[torch.Tensor]:
+        """The tensors that have a row for each gene."""
+        return [self.loc_pj, self.log_sd_pj, self.log_amplitude_p, self.features_pf]
+
+    def shared_by_genes(self) -> list[torch.Tensor]:
+        return [self.log_scale_j, self.prior_map_fj, *self.network.parameters(), *self.network.buffers()]
 
     def set_features(self, features_pf: torch.Tensor) -> None:
         self.features_pf[:, :-1] = features_pf
@@ -50,7 +55,8 @@ class GeneLatents(nn.Module):
         return dist.Normal(self.loc_pj, self.log_sd_pj.exp()).to_event(1)
 
     def log_hyperprior(self) -> torch.Tensor:
-        return -0.5 * (self.prior_map_fj.square().sum() + (self.log_amplitude_p / _LOG_AMPLITUDE_SD).square().sum())
+        standardised_p = self.log_amplitude_p / SETTINGS.log_amplitude_sd
+        return -0.5 * (self.prior_map_fj.square().sum() + standardised_p.square().sum())
 
     def forward(self, h_pj: torch.Tensor, genes: slice = slice(None)) -> torch.Tensor:
         return self.network(h_pj) * (self.log_scale_j.exp() * self.log_amplitude_p[genes, None].exp())
@@ -60,7 +66,7 @@ class GeneLatents(nn.Module):
         """The mean and variance of each loading, from mirrored draws that are exact where ψ is linear."""
         n_latent = self.loc_pj.shape[1]
         random = torch.Generator().manual_seed(0)
-        noise_sj = torch.linalg.qr(torch.randn(max(_MOMENT_DRAWS, n_latent), n_latent, generator=random)).Q
+        noise_sj = torch.linalg.qr(torch.randn(max(SETTINGS.n_loading_draws, n_latent), n_latent, generator=random)).Q
         noise_sj = (torch.cat([noise_sj, -noise_sj]) * len(noise_sj) ** 0.5).to(self.loc_pj.device)
         means, variances = [], []
         for first in range(0, len(self.loc_pj), 128):

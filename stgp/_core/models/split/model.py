@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from stgp._core.gp.kriging import SpatialKernels
-from stgp._core.gp.vecchia import Conditional
+from stgp._core.gp.vecchia import ConditionalPrior
 from stgp._core.likelihoods.fused import Kernel, fused_log_likelihood
 from stgp._core.likelihoods.genewise import GeneLikelihood
 from stgp._core.likelihoods.histogram import Histogram
@@ -57,7 +57,14 @@ class SplitModel(nn.Module):
         self.genes = GeneLatents(n_genes, n_latent, n_features, n_blocks, bound)
         self.likelihood = GeneLikelihood(family, n_genes, n_effects)
 
-    def model(self, block: Block, prior: Conditional) -> None:
+    def per_gene(self) -> list[torch.Tensor]:
+        """The tensors that have a row for each gene."""
+        return [*self.genes.per_gene(), *self.likelihood.per_gene()]
+
+    def shared_by_genes(self) -> list[torch.Tensor]:
+        return [*self.genes.shared_by_genes(), *self.space.parameters(), *self.space.buffers()]
+
+    def model(self, block: Block, prior: ConditionalPrior) -> None:
         with pyro.plate("genes", len(self.genes.loc_pj), device=str(block.loc_bj.device)):
             loadings_pj = self.genes(pyro.sample("h", self.genes.prior()))
         pyro.factor("hyperprior", self.genes.log_hyperprior() - 0.5 * self.likelihood.effects_pc.square().sum())
@@ -73,7 +80,7 @@ class SplitModel(nn.Module):
                 terms = self.likelihood, w_bj, loadings_pj, block.offset_b, block.design_bc
                 pyro.factor("y", fused_log_likelihood(block.kernel, block.histogram, *terms))
 
-    def guide(self, block: Block, prior: Conditional) -> None:
+    def guide(self, block: Block, prior: ConditionalPrior) -> None:
         with pyro.plate("genes", len(self.genes.loc_pj), device=str(block.loc_bj.device)):
             pyro.sample("h", self.genes.posterior())
         with self._spots(block):

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn.functional import embedding_bag
 
+from stgp._core.gp.field import SpatialField
 from stgp._core.gp.neighbours import SpotFinder
 from stgp._core.gp.vecchia import column_groups
 from stgp._core.likelihoods.distributions import MAX_LOG_MEAN
@@ -14,12 +15,9 @@ from stgp._core.likelihoods.genewise import GeneLikelihood
 from stgp._core.models.posterior import Moments
 from stgp._core.models.split.mixture import MixtureWeights, NewPlaceMixture
 from stgp._core.models.split.model import SplitModel
+from stgp._core.models.split.settings import SETTINGS
 from stgp._core.places import Places
 
-N_NEAR = 64
-N_KRIGED = 48
-_N_TISSUE = 32
-_N_ANYWHERE = 512
 _PLACES_AT_ONCE = 8192
 _TABLE_ENTRIES = 2**22
 
@@ -64,6 +62,12 @@ class SplitPosterior(nn.Module):
     def set_spots(self, position_nd: torch.Tensor, library_n: torch.Tensor, offset_n: torch.Tensor) -> None:
         self.position_nd, self.library_n, self.log_size_n = position_nd, library_n, offset_n.clamp_min(-5)
 
+    def append_genes(self, added: SplitModel) -> None:
+        for mine, theirs in zip(self.model.per_gene(), added.per_gene(), strict=True):
+            mine.data = torch.cat([mine.data, theirs.data])
+        self.config = self.config | {"n_genes": len(self.likelihood.intercept_p)}
+        vars(self).pop("loadings", None)
+
     @property
     def likelihood(self) -> GeneLikelihood:
         return self.model.likelihood
@@ -75,6 +79,15 @@ class SplitPosterior(nn.Module):
     @cached_property
     def finder(self) -> SpotFinder:
         return SpotFinder(self.position_nd, self.library_n)
+
+    @property
+    def spots(self) -> Places:
+        return Places(self.position_nd, self.library_n)
+
+    @cached_property
+    def field(self) -> SpatialField:
+        """The prior of w over the fitted spots."""
+        return SpatialField.over(self.model.space, self.spots, self.loc_nj.shape[1])
 
     @cached_property
     @torch.no_grad()
@@ -98,7 +111,8 @@ class SplitPosterior(nn.Module):
     def anywhere(self, library: int) -> torch.Tensor:
         """A fixed sample of a slide's spots."""
         spots_n = (self.library_n == library).nonzero()[:, 0]
-        return spots_n[torch.randperm(len(spots_n), generator=torch.Generator().manual_seed(0))[:_N_ANYWHERE]]
+        order_n = torch.randperm(len(spots_n), generator=torch.Generator().manual_seed(0))
+        return spots_n[order_n[: SETTINGS.n_anywhere]]
 
     @torch.no_grad()
     def krige(self, places: Places, neighbours_mk: torch.Tensor, loc_nj: torch.Tensor | None = None) -> States:
@@ -118,8 +132,8 @@ class SplitPosterior(nn.Module):
         return States(loc_mj, torch.cat(spreads, dim=1) + variance_gm.T[:, group_j] + unknown_mj * self._excess_j)
 
     def _new(self, places: Places) -> tuple[States, torch.Tensor, MixtureWeights]:
-        index_mk, distance_mk = self.finder.nearest(places.position_nd, places.library_n, N_NEAR)
-        kriged = self.krige(places, index_mk[:, :N_KRIGED])
+        index_mk, distance_mk = self.finder.nearest(places.position_nd, places.library_n, SETTINGS.n_copied)
+        kriged = self.krige(places, index_mk[:, : SETTINGS.n_kriged])
         index_mk = torch.where(index_mk < 0, index_mk[:, :1], index_mk)
         return kriged, index_mk, self.mixture(distance_mk / self.spacing, self.log_size_n[index_mk])
 
@@ -140,9 +154,11 @@ class SplitPosterior(nn.Module):
         for first in range(0, len(genes), step):
             columns = slice(first, first + step)
             some = [part[columns] for part in loadings]
-            own = _raw(Moments(*(part[:, columns] for part in result)))
-            tables = _raw(gaussian_moments(near, *some))
-            averages = zip(*([part.mean(0) for part in _raw(gaussian_moments(s, *some))] for s in slides), strict=True)
+            own = _mixable(Moments(*(part[:, columns] for part in result)))
+            tables = _mixable(gaussian_moments(near, *some))
+            averages = zip(
+                *([part.mean(0) for part in _mixable(gaussian_moments(s, *some))] for s in slides), strict=True
+            )
             mean, square, exp = (
                 weights.kriged_m[:, None] * kriged_mp
                 + weighted_rows(table_up, weights.near_mk, index_mk)
@@ -162,9 +178,12 @@ class SplitPosterior(nn.Module):
             (loc, variance), index_mk, weights = self._new(places)
             if self.likelihood.family != "gaussian":
                 chosen_sm = torch.multinomial(torch.column_stack(weights), n_samples, replacement=True).T
-                spot_sm = index_mk.T.gather(0, (chosen_sm - 1).clamp(0, N_NEAR - 1)).long()
+                spot_sm = index_mk.T.gather(0, (chosen_sm - 1).clamp(0, SETTINGS.n_copied - 1)).long()
                 for library in places.library_n.unique().tolist():
-                    pool, far_sm = self.anywhere(library), (chosen_sm > N_NEAR) & (places.library_n == library)
+                    pool, far_sm = (
+                        self.anywhere(library),
+                        (chosen_sm > SETTINGS.n_copied) & (places.library_n == library),
+                    )
                     spot_sm[far_sm] = pool[torch.randint(len(pool), (int(far_sm.sum()),))]
                 copied, kriged_sm1 = self.states(spot_sm), (chosen_sm == 0)[..., None]
                 loc, variance = loc.where(kriged_sm1, copied.loc_nj), variance.where(kriged_sm1, copied.variance_nj)
@@ -177,7 +196,7 @@ class SplitPosterior(nn.Module):
         tissue_nj = torch.empty_like(self.loc_nj)
         for spots_b in self.finder.local_order().split(_PLACES_AT_ONCE):
             places = Places(self.position_nd[spots_b], self.library_n[spots_b])
-            neighbours_bk = self.finder.nearest(places.position_nd, places.library_n, _N_TISSUE)[0]
+            neighbours_bk = self.finder.nearest(places.position_nd, places.library_n, SETTINGS.n_tissue)[0]
             tissue_nj[spots_b] = self.krige(places, neighbours_bk).loc_nj
         root_jj = torch.linalg.qr(self.loadings[0].double()).R.T.float()
         return _principal(self.loc_nj[spots.spot_n] @ root_jj), _principal(tissue_nj[spots.spot_n] @ root_jj)
@@ -196,7 +215,7 @@ def weighted_rows(table_up: torch.Tensor, weights_mk: torch.Tensor, index_mk: to
     return embedding_bag(index_mk, table_up.contiguous(), per_sample_weights=weights_mk.contiguous(), mode="sum")
 
 
-def _raw(moments: Moments) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def _mixable(moments: Moments) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """E f, E f² and E exp f, which mix linearly."""
     exp = moments.log_mean_exp.clamp(-MAX_LOG_MEAN, MAX_LOG_MEAN).exp()
     return moments.mean, torch.addcmul(moments.variance, moments.mean, moments.mean), exp

@@ -1,6 +1,7 @@
 """One epoch of the split form: the kernels, then each block of spots with the genes."""
 
 from collections.abc import Callable
+from enum import Flag, auto
 from functools import partial
 from typing import Any
 
@@ -8,57 +9,69 @@ import torch
 from torch import nn
 
 from stgp._core.elbo import negative_elbo
-from stgp._core.gp.vecchia import Conditional, NeighbourPrior
+from stgp._core.gp.vecchia import ConditionalPrior, NeighbourPrior
 from stgp._core.graphs import GraphedStep
 from stgp._core.models.split.blocks import Blocks
 from stgp._core.models.split.model import Block, SplitModel
-
-# Means move in units of their posterior sd, which makes Adam's step much like a natural gradient's.
-_MEAN_RATE = 1.5
-_MIN_STEP_SD = 0.01
-_LOG_SD_RATE = 0.05
-_LARGE_SLIDE = 25_000
-_KERNEL_SPOTS = 128
-_REFRESH_EPOCHS = 4
+from stgp._core.models.split.settings import SETTINGS
+from stgp._core.stepper import nan_unless_finite
 
 
-def haste(n_spots: int) -> float:
-    """How much sooner a large slide is done: its start is better, and its genes move many times an epoch."""
-    return min(max(n_spots / _LARGE_SLIDE, 1.0) ** 0.25, 2.5)
+class Learned(Flag):
+    """What training may change."""
+
+    SPOTS = auto()  # q(w)
+    GENES = auto()  # each gene's latent, amplitude and noise
+    LEVELS = auto()  # each gene's intercept and effects
+    SHARED = auto()  # the kernels, the networks and the columns' scales
+    ALL = SPOTS | GENES | LEVELS | SHARED
 
 
 class SplitStepper:
     """Each spot's q(w) moves once an epoch, and the genes' parameters once a block.
 
-    Without a `prior`, only each gene's own parameters are trained.
+    The `prior` may be None if the spots are held fixed.
     """
 
-    def __init__(self, model: SplitModel, blocks: Blocks, prior: NeighbourPrior | None, n_terms: float) -> None:
-        self.model, self.blocks, self.prior, self.n_terms = model, blocks, prior, n_terms
+    def __init__(
+        self,
+        model: SplitModel,
+        blocks: Blocks,
+        prior: NeighbourPrior | None,
+        n_terms: float,
+        learned: Learned = Learned.ALL,
+    ) -> None:
+        self.model, self.blocks, self.prior, self.n_terms, self.learned = model, blocks, prior, n_terms, learned
         self.epoch = 0
         self._make_optimizers()
 
+    def _parameter_rates(self) -> list[tuple[Any, float]]:
+        genes, likelihood, blocks = self.model.genes, self.model.likelihood, self.blocks.stored
+        # The genes take a step for every block, so each is shorter.
+        per_block, speedup = len(blocks) ** -0.5, SETTINGS.large_slide_speedup(self.model.n_spots)
+        noise = [likelihood.log_r_p, likelihood.gate_logit_p, likelihood.log_noise_p]
+        groups: list[tuple[Learned, list[Any], float]] = [
+            (Learned.GENES, [genes.loc_pj], SETTINGS.mean_rate * per_block),
+            (Learned.GENES, [genes.log_sd_pj], SETTINGS.log_sd_rate * per_block),
+            (Learned.GENES, [genes.log_amplitude_p], SETTINGS.amplitude_rate * per_block),
+            (Learned.GENES, noise, SETTINGS.noise_rate * per_block),
+            (Learned.LEVELS, [likelihood.intercept_p, likelihood.effects_pc], SETTINGS.level_rate * per_block),
+            (Learned.SHARED, [genes.log_scale_j, genes.prior_map_fj], SETTINGS.level_rate * per_block),
+            (Learned.SHARED, list(genes.network.parameters()), SETTINGS.gene_network_rate * per_block),
+            (Learned.SPOTS, [block.loc_bj for block in blocks], SETTINGS.mean_rate),
+            (Learned.SPOTS, [block.log_sd_bj for block in blocks], SETTINGS.log_sd_rate * speedup),
+        ]
+        for part, parameters, _ in groups:
+            for parameter in parameters:
+                parameter.requires_grad_(part in self.learned)
+        return [(parameters, rate) for part, parameters, rate in groups if part in self.learned]
+
     def _make_optimizers(self) -> None:
-        genes, likelihood, space = self.model.genes, self.model.likelihood, self.model.space
-        shared = len(self.blocks.spans) ** -0.5
-        rates: list[tuple[Any, float]] = [
-            ([genes.loc_pj], _MEAN_RATE * shared),
-            ([genes.log_sd_pj], _LOG_SD_RATE * shared),
-            ([genes.log_amplitude_p], 0.1 * shared),
-            ([likelihood.intercept_p, likelihood.effects_pc], 0.03 * shared),
-            ([likelihood.log_r_p, likelihood.gate_logit_p, likelihood.log_noise_p], 0.15 * shared),
+        space, rates = self.model.space, self._parameter_rates()
+        kernel_rates = [
+            (space.kernel_parameters(), SETTINGS.kernel_rate),
+            (space.warp_parameters(), SETTINGS.warp_rate),
         ]
-        kernel_rates: list[tuple[Any, float]] = [
-            ([space.log_length_g, space.nugget_logit_g], 0.1),
-            ([*space.network.parameters(), space.code_lc, space.log_relevance_w], 0.02),
-        ]
-        if self.prior is not None:
-            rates += [
-                ([genes.log_scale_j, genes.prior_map_fj], 0.03 * shared),
-                (genes.network.parameters(), 0.01 * shared),
-                ([block.loc_bj for block in self.blocks.stored], _MEAN_RATE),
-                ([block.log_sd_bj for block in self.blocks.stored], _LOG_SD_RATE * haste(self.model.n_spots)),
-            ]
         device, cuda = self.blocks.device, self.blocks.device.type == "cuda"
         self._graphs: dict[int, GraphedStep] = {}
         self.optimizer, self.kernel_optimizer = (
@@ -78,7 +91,7 @@ class SplitStepper:
     def learn_kernels(self) -> None:
         """One step on the KL terms of a few spots, which is all of the ELBO that the kernels enter."""
         assert self.prior is not None
-        spots_b = torch.randint(self.model.n_spots, (_KERNEL_SPOTS,), device=self.blocks.device)
+        spots_b = torch.randint(self.model.n_spots, (SETTINGS.kernel_batch_spots,), device=self.blocks.device)
         self.kernel_optimizer.zero_grad()
         self.prior.kl(spots_b, self.blocks.loc_nj, self.blocks.log_sd_nj).mean().backward()
         self.kernel_optimizer.step()
@@ -90,29 +103,27 @@ class SplitStepper:
             else:
                 group["lr"] = group["base"] * rate
         if self.prior is not None:
-            if self.epoch % _REFRESH_EPOCHS == 0:
+            if Learned.SHARED in self.learned and self.epoch % SETTINGS.refresh_epochs == 0:
                 for _ in range(max(2, len(self.blocks.spans) // 4)):
                     self.learn_kernels()
                 self.prior.refresh()
-            pull_nj = self.prior.precision_times(self.blocks.loc_nj)
+            gradient_nj = self.prior.precision_times(self.blocks.loc_nj)
         self.epoch += 1
         losses = []
         for span, block in self.blocks:
             if self.prior is None:
-                conditional = Conditional(block.loc_bj, block.log_sd_bj.exp(), block.loc_bj.new_zeros(()))
+                conditional = ConditionalPrior(block.loc_bj, block.log_sd_bj.exp(), block.loc_bj.new_zeros(()))
             else:
-                conditional = self.prior.conditional(span, block.loc_bj, pull_nj[span])
+                conditional = self.prior.conditional(span, block.loc_bj, gradient_nj[span])
             step: Callable[..., torch.Tensor] = partial(self._step, block)
             if self.blocks.launch_bound:
                 step = self._graphs.setdefault(span.start, GraphedStep(step))
             losses.append(step(*conditional) * len(block.loc_bj))
-        # The last step comes after the last loss, so only the parameters can show that it failed.
-        finite = torch.stack([p.detach().sum() for p in self._state()]).isfinite().all()
-        return torch.where(finite, torch.stack(losses).sum() / (self.model.n_spots * self.n_terms), torch.nan)
+        return nan_unless_finite(torch.stack(losses).sum() / (self.model.n_spots * self.n_terms), self._state())
 
     def _step(self, block: Block, *conditional: torch.Tensor) -> torch.Tensor:
         self.optimizer.zero_grad()
-        loss = negative_elbo(self.model.model, self.model.guide, block, Conditional(*conditional))
+        loss = negative_elbo(self.model.model, self.model.guide, block, ConditionalPrior(*conditional))
         loss.backward()
         genes = self.model.genes
         means = [(genes.loc_pj, genes.log_sd_pj), (block.loc_bj, block.log_sd_bj)]
@@ -120,7 +131,7 @@ class SplitStepper:
             before = [loc.clone() for loc, _ in means]
             self.optimizer.step()
             for (loc, log_sd), old in zip(means, before, strict=True):
-                torch.lerp(old, loc, log_sd.exp().clamp_(_MIN_STEP_SD, 1), out=loc)
+                torch.lerp(old, loc, log_sd.exp().clamp_(SETTINGS.min_step_sd, 1), out=loc)
         return loss.detach()
 
     def _state(self) -> list[torch.Tensor | nn.Parameter]:

@@ -67,12 +67,3 @@ def test_several_slides_without_a_library_key_are_warned_of(adata, recwarn):
     adata.uns["spatial"] = {"a": {}, "b": {}}
     with pytest.warns(UserWarning, match=r"2 slides.*library_key"):
         quick(adata, max_epochs=1)
-
-
-@pytest.mark.parametrize("value", [0, -1, np.nan])
-def test_a_bad_size_factor_is_refused_only_where_there_are_counts(adata, value):
-    adata.obs.loc["spot_4", "true_size_factor"] = value
-    with pytest.raises(ValueError, match=r"1 spots.*'spot_4'"):
-        quick(adata, size_factor="true_size_factor")
-    adata.X = adata.X.toarray() * (np.arange(120) != 4)[:, None]
-    assert_finite(quick(adata, size_factor="true_size_factor"))

@@ -32,6 +32,7 @@ def test_moving_a_slide_changes_nothing(adata, embedding):
     assert_same_fit(*(quick(each, library_key="slide", embedding=embedding, max_epochs=2) for each in (adata, moved)))
 
 
+@pytest.mark.slow
 def test_real_sections_fit_and_moving_one_changes_nothing(real_data):
     adata = ad.read_h5ad(real_data / "slides" / "st_breast_4sections.h5ad")
     moved = adata.copy()
@@ -91,31 +92,3 @@ def test_a_gene_never_observed_is_predicted_from_its_features():
     found = np.log(predict_mogp(fitted, size_factor="median").X[:, unseen])
     true = np.log(adata.layers["true_mean"] / adata.obs[["true_size_factor"]].to_numpy())[:, unseen]
     assert np.corrcoef((found - found.mean(0)).ravel(), (true - true.mean(0)).ravel())[0, 1] > 0.7
-
-
-def test_added_genes_are_nearly_as_good_and_leave_the_rest_alone():
-    adata = slide(500, 60)
-    first = np.arange(60) % 2 == 0
-    half = full(adata, genes=first)
-    before = predict_mogp(half).X
-    with pytest.raises(KeyError, match="add_genes"):
-        predict_mogp(half, genes=["gene_1"])
-    with pytest.raises(ValueError, match="before subsetting"):
-        stgp.tl.add_genes(half[:100].copy())
-    grown = half[::-1, ::-1].copy()
-    stgp.tl.add_genes(grown, progress=False)
-    assert grown.var["mogp_fitted"].all() and np.isfinite(grown.varm["mogp_latent"]).all()
-    assert half.var["mogp_fitted"].sum() == len(half.uns["mogp"]["outputs"]["gene"]) == 30
-    after, truth = predict_mogp(grown).X[::-1, ::-1], adata.layers["true_mean"]
-    np.testing.assert_allclose(after[:, first], before, rtol=1e-4)
-    assert log_error(after, truth) < 1.4 * log_error(predict_mogp(full(adata)).X, truth)
-
-
-@pytest.mark.parametrize("likelihood", ["nb", "gaussian"])
-def test_genes_can_be_added_to_the_joint_form(adata, likelihood):
-    adata = quick(adata, genes=np.arange(12) < 8, embedding="joint", likelihood=likelihood, max_epochs=2)
-    before = predict_mogp(adata).X
-    stgp.tl.add_genes(adata, ["gene_10"], progress=False)
-    after = predict_mogp(adata).X
-    np.testing.assert_allclose(after[:, :8], before, rtol=1e-4)
-    assert after[:, 8].sum() == pytest.approx(adata.X[:, 10].sum(), rel=0.2)

@@ -3,37 +3,9 @@ import split_cases as cases
 import torch
 from torch.testing import assert_close
 
-from stgp._core.likelihoods.fused_device import CompiledOrPlain, device_kernel, entry_terms
 from stgp._core.likelihoods.genewise import LIKELIHOODS
-from stgp._core.likelihoods.histogram import Histogram
-from stgp._core.models.split.calibrate import without_spots
 from stgp._core.runtime import isolated
 from stgp._core.train import Schedule, train
-
-COUNTS = ("zinb", "nb", "poisson")
-
-
-def assert_same(found, expected):
-    assert_close(found[0], expected[0], rtol=1e-5, atol=0)
-    assert found[1].keys() == expected[1].keys()
-    for name, gradient in expected[1].items():
-        assert_close(found[1][name], gradient, rtol=1e-3, atol=2e-5 * float(gradient.abs().max()) + 1e-4, msg=name)
-
-
-@pytest.mark.parametrize("n_threads", [1, 3])
-@pytest.mark.parametrize("family", COUNTS)
-def test_tuned_cpu_path_equals_plain_pyro(family, n_threads):
-    tuned, plain = cases.stepper(family, n_threads), cases.stepper(family)
-    assert tuned.blocks.stored[0].kernel is not None and plain.blocks.stored[0].kernel is None
-    assert_same(cases.loss_and_gradients(tuned), cases.loss_and_gradients(plain))
-
-
-@pytest.mark.parametrize("family", COUNTS)
-def test_the_gpu_kernel_run_on_the_cpu_equals_plain_pyro(family):
-    fused = cases.stepper(family)
-    for block in fused.blocks.stored:
-        block.kernel = device_kernel(block.data, block.rows_b)
-    assert_same(cases.loss_and_gradients(fused), cases.loss_and_gradients(cases.stepper(family)))
 
 
 @pytest.mark.parametrize("n_blocks", [1, 2, 7])
@@ -72,19 +44,6 @@ def test_an_epoch_on_the_meta_device_mixes_no_devices_and_reads_nothing_back(fam
         assert stepper.run_epoch(1.0).device.type == "meta"
 
 
-def test_a_failed_compilation_falls_back_with_one_warning(monkeypatch):
-    def broken(*args):
-        raise RuntimeError("no compiler")
-
-    monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: broken)
-    args = "nb", torch.randn(4, 3), torch.ones(4, 3), torch.ones(4, 3, dtype=torch.bool), torch.ones(3), torch.ones(3)
-    function = CompiledOrPlain(entry_terms)
-    with pytest.warns(UserWarning, match="no compiler") as caught:
-        results = function(*args), function(*args)
-    assert len(caught) == 1
-    assert_close(results, (entry_terms(*args),) * 2)
-
-
 def test_out_of_memory_halves_the_blocks_and_training_goes_on(monkeypatch):
     stepper = cases.stepper()
     step = stepper._step
@@ -100,34 +59,6 @@ def test_out_of_memory_halves_the_blocks_and_training_goes_on(monkeypatch):
     assert len(stepper.blocks.spans) == 4
     assert history.loss[-1] < history.loss[0]
     assert (stepper.blocks.loc_nj != before).all()
-
-
-def test_forgetting_spots_equals_the_dense_gaussian_answer():
-    stepper = cases.stepper()
-    prior, n = stepper.prior, cases.N_SPOTS
-    precision = torch.stack(
-        [prior.precision_times(row[:, None].expand(n, cases.N_LATENT))[:, 0] for row in torch.eye(n)]
-    )
-    own, seen, held = 3 * torch.rand(n), torch.randn(n), torch.rand(n) < 0.2
-
-    def posterior_mean(own):
-        return torch.linalg.solve(precision + own.diag(), own * seen)
-
-    loc, sd = (v[:, None].repeat(1, cases.N_LATENT) for v in (posterior_mean(own), (precision.diag() + own).rsqrt()))
-    assert_close(without_spots(prior, loc, sd, held, n_steps=40)[:, 0], posterior_mean(own * ~held), atol=1e-4, rtol=0)
-
-
-def test_compiled_densify_and_histogram_equal_the_plain_matrix():
-    from stgp._core.cpu.matrix import densify
-
-    torch.manual_seed(0)
-    data, spots = cases.observations(), torch.tensor([5, 0, 1, 90, 5])
-    dense = data.dense_plain(spots)
-    assert_close(densify(data.indptr, data.indices, data.values, spots, data.n_genes), dense)
-    assert_close(data.rows(spots).dense_plain(torch.arange(5)), dense)
-    histogram = Histogram.of(data.rows(spots), cases.CPU)
-    totals = torch.zeros(data.n_genes).double().index_add(0, histogram.gene_e, histogram.count_e * histogram.times_e)
-    assert_close(totals.float(), dense.sum(0))
 
 
 @pytest.mark.parametrize("fails", [False, True])

@@ -1,0 +1,95 @@
+"""A Gaussian process over the spots of some slides: solves and joint draws at a cost linear in spots.
+
+Values have the shape (spots, columns), or (spots, samples, columns). Columns are independent, and each has one of
+the kernels. Data enter as a Gaussian likelihood for each value, of precision `site_precision_nj`.
+"""
+
+from typing import Self
+
+import torch
+
+from stgp._core.gp.kriging import SpatialKernels
+from stgp._core.gp.neighbours import earlier_neighbours
+from stgp._core.gp.vecchia import N_EARLIER_NEIGHBOURS, NeighbourPrior
+from stgp._core.places import Places
+
+# Relative to the right-hand side. A draw needs no more, since its own noise is of order one.
+_TOLERANCE = 1e-3
+_MAX_STEPS = 500
+
+
+def solve(
+    prior: NeighbourPrior,
+    site_precision_nj: torch.Tensor,
+    right_nj: torch.Tensor,
+    *,
+    start_nj: torch.Tensor | None = None,
+    tolerance: float = _TOLERANCE,
+    max_steps: int = _MAX_STEPS,
+) -> torch.Tensor:
+    """`start` + (Q + diag(site precision))⁻¹ right, by conjugate gradients with the diagonal as preconditioner."""
+    diagonal_nj = prior.diagonal_gn.T[:, prior.group_j] + site_precision_nj
+    if right_nj.ndim == 3:
+        diagonal_nj, site_precision_nj = diagonal_nj[:, None], site_precision_nj[:, None]
+    solution_nj = torch.zeros_like(right_nj) if start_nj is None else start_nj.clone()
+    residual_nj, direction_nj, last_j = right_nj.clone(), torch.zeros_like(right_nj), torch.ones_like(right_nj[0])
+    for step in range(max_steps):
+        scaled_nj = residual_nj / diagonal_nj
+        norm_j = (residual_nj * scaled_nj).sum(0) + 1e-20
+        if step == 0:
+            small_enough_j = tolerance**2 * norm_j + 2e-20
+        elif (norm_j <= small_enough_j).all():
+            break
+        direction_nj, last_j = scaled_nj.addcmul_(direction_nj, norm_j / last_j), norm_j
+        image_nj = prior.precision_times(direction_nj).addcmul_(site_precision_nj, direction_nj)
+        length_j = norm_j / ((direction_nj * image_nj).sum(0) + 1e-20)
+        solution_nj.addcmul_(direction_nj, length_j)
+        residual_nj.addcmul_(image_nj, -length_j)
+    return solution_nj
+
+
+def site_precision(prior: NeighbourPrior, mean_field_sd_nj: torch.Tensor) -> torch.Tensor:
+    """The likelihood that a mean-field posterior implies: its precision less the prior's."""
+    return (mean_field_sd_nj.square().reciprocal() - prior.diagonal_gn.T[:, prior.group_j]).clamp_min_(0)
+
+
+class SpatialField:
+    """The neighbour prior with spots in the caller's order. It needs only the kernels and the positions."""
+
+    def __init__(self, prior: NeighbourPrior, order_n: torch.Tensor) -> None:
+        """Row i of `prior` is spot `order_n[i]`."""
+        self.prior, self.order_n, self.rank_n = prior, order_n, order_n.argsort()
+
+    @classmethod
+    def over(
+        cls, kernels: SpatialKernels, spots: Places, n_columns: int, n_neighbours: int = N_EARLIER_NEIGHBOURS
+    ) -> Self:
+        """Always the same field for the same spots. It is on the kernels' device."""
+        order_n = torch.randperm(len(spots), generator=torch.Generator().manual_seed(0))
+        ordered, device = spots[order_n], kernels.log_length_g.device
+        n_threads = torch.get_num_threads()
+        neighbours_nk = earlier_neighbours(ordered.position_nd, ordered.library_n, n_neighbours, n_threads)
+        position_nd, library_n = ordered.position_nd.to(device), ordered.library_n.to(device)
+        cpu_threads = n_threads if device.type == "cpu" else None
+        prior = NeighbourPrior(kernels, position_nd, library_n, neighbours_nk.to(device), n_columns, cpu_threads)
+        return cls(prior, order_n.to(device))
+
+    def site_precision(self, mean_field_sd_nj: torch.Tensor) -> torch.Tensor:
+        return site_precision(self.prior, mean_field_sd_nj[self.order_n])[self.rank_n]
+
+    def solve(
+        self, site_precision_nj: torch.Tensor, right_nj: torch.Tensor, tolerance: float = _TOLERANCE
+    ) -> torch.Tensor:
+        """The posterior mean, if `right_nj` is the site precision times the observed values."""
+        ordered = site_precision_nj[self.order_n], right_nj[self.order_n]
+        return solve(self.prior, *ordered, tolerance=tolerance)[self.rank_n]
+
+    def draw_errors(
+        self, site_precision_nj: torch.Tensor, n_samples: int, tolerance: float = _TOLERANCE
+    ) -> torch.Tensor:
+        """Joint draws from the posterior, less its mean. The right-hand side's covariance is the precision."""
+        site_nj = site_precision_nj[self.order_n]
+        shape, device = (len(site_nj), n_samples, site_nj.shape[1]), site_nj.device
+        right_nsj = self.prior.precision_root_times(torch.randn(shape, device=device))
+        right_nsj.addcmul_(site_nj.sqrt()[:, None], torch.randn(shape, device=device))
+        return solve(self.prior, site_nj, right_nsj, tolerance=tolerance)[self.rank_n]

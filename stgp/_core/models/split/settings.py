@@ -1,0 +1,62 @@
+"""The split form's tuning, in one place."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class SplitSettings:
+    # The model.
+    n_latent: int = 30  # more than tissues need, since idle columns are switched off
+    n_kernels: int = 3  # strong, middling and weak columns differ in smoothness
+    kernel: str = "matern12"  # the roughest, since tissue has borders
+    lipschitz: float = 0.9  # the loosest bound at which a block cannot fold space
+    log_amplitude_sd: float = 0.9  # lets a few markers vary several times as much as the rest
+    n_loading_draws: int = 32  # mirrored, which is enough for a network that is nearly linear
+
+    # The start.
+    start_length_in_spacings: float = 12  # long, so that the first epochs pool neighbours
+    start_sd_share: float = 0.3  # at its full width, the noise of q drowns the weak columns
+    kernel_warm_up_steps: int = 10  # the kernels suit the starting states before those move
+
+    # Learning rates. Means move in units of their posterior sd, much as under a natural gradient.
+    mean_rate: float = 1.5
+    min_step_sd: float = 0.01  # a mean that is known very well can still move
+    log_sd_rate: float = 0.05  # slow, so that q widens only as the columns find their signal
+    amplitude_rate: float = 0.1  # fast, since markers start shrunk
+    level_rate: float = 0.03  # slow, since intercepts, effects and column scales start near their optimum
+    noise_rate: float = 0.15  # fast, since all dispersions start at one typical value
+    gene_network_rate: float = 0.01  # slow, since a step of the network moves every gene
+    kernel_rate: float = 0.1  # fast, since the kernels get few steps
+    warp_rate: float = 0.02  # slow, since a step of the warp moves every spot
+    kernel_batch_spots: int = 128  # enough for the kernels' few parameters
+    refresh_epochs: int = 4  # new kriging weights cost about as much as an epoch
+
+    # Stopping.
+    count_tolerance: float = 2.2e-3  # in nats for each unit of Σ log(1 + y)
+    count_patience: int = 26  # weak columns need this many epochs to show
+    gaussian_tolerance: float = 1e-3  # in nats an entry
+    anneal_share: float = 0.35  # of the epochs, to average away the noise of the draws
+    spot_anneal_share: float = 0.6  # with the genes fixed, that noise is nearly all of the error
+    large_slide_spots: int = 25_000  # beyond this the start is better, and genes move many times an epoch
+    idle_share: float = 0.12  # a column with less than this of the best one's signal has found nothing
+
+    # New places. These decide what a stored fit predicts, so changing one changes the format.
+    n_kriged: int = 48  # reaches across a hole, which the prior's few neighbours would not
+    n_copied: int = 64  # enough nearby cells for a rare type to be among them
+    n_anywhere: int = 512  # a sample that stands for a whole slide
+    n_tissue: int = 32  # for the smooth part of the embedding, where there is no hole to cross
+
+    # Fitting the mixture for new places.
+    held_share: float = 0.12  # so few that the others' posterior hardly changes
+    max_held: int = 800  # enough for seven parameters
+    n_calibration_genes: int = 192  # most of the gain lies in a few abundant, variable genes
+    gap_range: tuple[int, int] = (8, 160)  # neighbours hidden around a held spot, to stand for holes
+    forgetting_steps: int = 6  # of conjugate gradients; forgetting a spot has only local effects
+    observations_per_spot: int = 5  # a spot's counts are far from independent, whatever its depth
+
+    def large_slide_speedup(self, n_spots: int) -> float:
+        """How much sooner than a small slide a large one is done."""
+        return min(max(n_spots / self.large_slide_spots, 1.0) ** 0.25, 2.5)
+
+
+SETTINGS = SplitSettings()

@@ -1,0 +1,20 @@
+import pytest
+import torch
+from field_cases import kernels
+from torch.testing import assert_close
+
+from stgp._core.gp.kernels import KERNELS
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_compiled_kriging_equals_plain(kernel):
+    space = kernels(kernel)
+    places, spots, neighbours = (
+        torch.randn(150, 8) / 3,
+        torch.randn(300, 8) / 3,
+        torch.rand(150, 300).argsort(1)[:, :48],
+    )
+    neighbours[:5, 7:] = neighbours[5] = -1
+    assert_close(
+        space.krige(places, spots, neighbours, 3), space.krige(places, spots, neighbours, None), atol=2e-5, rtol=0
+    )

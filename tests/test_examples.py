@@ -1,0 +1,25 @@
+"""Every public function has an example in its docstring, and it runs."""
+
+import doctest
+
+import matplotlib.pyplot as plt
+import pytest
+
+import stgp
+
+PUBLIC = {"read": stgp.read} | {
+    f"{package}.{name}": getattr(getattr(stgp, package), name)
+    for package in ("tl", "pl", "batch", "datasets")
+    for name in getattr(stgp, package).__all__
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_example_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    example = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, {}, name, None, 0)
+    assert any(f"stgp.{name}(" in line.source for line in example.examples)
+    try:
+        assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example).failed == 0
+    finally:
+        plt.close("all")

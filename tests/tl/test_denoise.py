@@ -1,0 +1,26 @@
+import numpy as np
+import pytest
+import scipy.sparse as sp
+
+from stgp.tl import denoise, predict_mogp
+
+
+def test_denoise_lies_between_the_prediction_and_the_count(tissue):
+    fitted = tissue[0].copy()
+    denoise(fitted)
+    counts, predicted, denoised = fitted.X.toarray(), predict_mogp(fitted).X, fitted.layers["mogp_denoised"]
+    apart = (np.abs(counts - predicted) > 2) & (counts > 0)
+    assert ((denoised - predicted) * (counts - denoised) > 0)[apart].mean() > 0.999
+    denoise(fitted, size_factor=1000)
+    size = fitted.obs[["true_size_factor"]].to_numpy()
+    np.testing.assert_allclose(fitted.layers["mogp_denoised"], denoised * 1000 / size, rtol=1e-4)
+
+
+@pytest.mark.parametrize("genes", [["gene_4"], ["gene_9", "gene_4"]])
+def test_genes_not_denoised_keep_their_counts(fitted, genes):
+    denoise(fitted)
+    every = fitted.layers["mogp_denoised"]
+    denoise(fitted, genes=genes)
+    layer, done = fitted.layers["mogp_denoised"], fitted.var["mogp_denoised"].to_numpy()
+    assert sp.issparse(layer) == (len(genes) == 1) and set(fitted.var_names[done]) == set(genes)
+    np.testing.assert_allclose(sp.csr_array(layer).toarray(), np.where(done, every, fitted.X.toarray()), rtol=1e-5)
