@@ -46,7 +46,7 @@ def check_target(data: Any, key_added: str, model: str, results: ResultNames, *,
     # A whole set of results without its fit is what `anndata.concat` leaves behind, and may be replaced.
     left_behind = all(name in getattr(data, slot) for slot, names in results.items() for name in names)
     entry = data.uns.get(key_added)
-    is_torn_fit = left_behind and isinstance(entry, Mapping) and "history" in entry
+    is_torn_fit = left_behind and isinstance(entry, Mapping)
     if key_added in data.uns and not (is_fit(entry) or is_torn_fit):
         raise ValueError(f"uns[{key_added!r}] holds something that is not a stgp fit. Choose another key_added.")
     if key_added != model and not left_behind:

@@ -19,7 +19,8 @@ class Moments(NamedTuple):
 class Posterior(Protocol):
     """f leaves out `likelihood.baseline` and the size factor. Everything is on the CPU and needs no gradient."""
 
-    likelihood: GeneLikelihood
+    @property
+    def likelihood(self) -> GeneLikelihood: ...
 
     def gene_latents(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The mean and sd of q(h), one row a gene."""

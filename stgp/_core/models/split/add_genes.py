@@ -1,6 +1,7 @@
 """Infer genes given spots: fit further genes to a split model whose spots, kernels and networks stay as they are."""
 
 from copy import deepcopy
+from typing import Any
 
 import torch
 
@@ -25,7 +26,8 @@ def add_split_genes(
 ) -> SplitPosterior:
     """`data` holds the new genes at every fitted spot. They follow the old genes in the result."""
     family = posterior.likelihood.family
-    added = SplitModel(**posterior.config | {"n_genes": data.n_genes}).eval()
+    config: dict[str, Any] = posterior.config | {"n_genes": data.n_genes}
+    added = SplitModel(**config).eval()
     genes = added.genes
     with torch.no_grad():
         for shared, fitted in zip(added.shared_by_genes(), posterior.model.shared_by_genes(), strict=True):
