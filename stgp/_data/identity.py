@@ -63,6 +63,11 @@ def same_positions(position_nd: np.ndarray, fitted_position_nd: np.ndarray) -> b
     return same_shape and bool((np.abs(position_nd - fitted_position_nd) <= _POSITION_TOLERANCE).all())
 
 
+def displaced_rows(position_nd: np.ndarray, fitted_position_nd: np.ndarray) -> np.ndarray:
+    """For each row, whether it has left its position in the fit's frame."""
+    return (np.abs(position_nd - fitted_position_nd) > _POSITION_TOLERANCE).any(1)
+
+
 def among_positions(position_nd: np.ndarray, fitted_position_md: np.ndarray) -> bool:
     """For rows that cannot be matched by name: whether each lies where some fitted spot did."""
     from scipy.spatial import KDTree

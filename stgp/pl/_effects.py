@@ -8,10 +8,10 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
-from stgp._data.dgp.design import Design
+from stgp._data.dgp.design import DGPDesign
 from stgp._data.lookup import as_names, positions
-from stgp._data.store import load_fit
 from stgp.tl._dgp_effects import dgp_effects
+from stgp.tl._dgp_plot_values import dgp_design
 
 _COLOUR, _MUTED = "#2a6f9e", "#a0a8b0"
 _MAX_BARS, _MAX_CURVES, _COLUMNS = 15, 5, 3
@@ -44,8 +44,17 @@ def effects(
     Returns
     -------
     The Axes of a single panel, or an array of them.
+
+    Examples
+    --------
+    >>> import stgp
+    >>> adata = stgp.datasets.simulate(200, 10)
+    >>> stgp.tl.fit_dgp(adata, "gene_0", covariates="domain", n_inducing=16, max_epochs=5, progress=False)
+    >>> importance, dependence = stgp.pl.effects(adata)
+    >>> dependence.get_xlabel(), dependence.get_ylabel()
+    ('domain', 'expected gene_0')
     """
-    design, names = Design.from_uns(load_fit(adata, key, "dgp")["design"]), as_names(covariates)
+    design, names = dgp_design(adata, key), as_names(covariates)
     positions(names, pd.Index([covariate.name for covariate in design.covariates]), "covariate", "the fit")
     if ax is not None and len(names) > 1:
         raise ValueError(f"ax holds one panel, and {len(names)} covariates were named. Name one, or leave ax out.")
@@ -74,7 +83,7 @@ def effects(
     return axes[0] if len(axes) == 1 else np.array(axes, dtype=object)
 
 
-def _draw_importance(ax: Axes, table: pd.DataFrame, design: Design) -> None:
+def _draw_importance(ax: Axes, table: pd.DataFrame, design: DGPDesign) -> None:
     is_place = table.index == design.spatial_key
     rows = np.arange(len(table))[::-1]
     ax.barh(rows, table["importance"], color=np.where(is_place, _MUTED, _COLOUR).tolist())
@@ -84,7 +93,7 @@ def _draw_importance(ax: Axes, table: pd.DataFrame, design: Design) -> None:
     ax.set_xlabel(f"share of the variance of {design.target.name}", parse_math=False)
 
 
-def _draw_dependence(ax: Axes, name: str, row: pd.Series, design: Design) -> None:
+def _draw_dependence(ax: Axes, name: str, row: pd.Series, design: DGPDesign) -> None:
     grid = row["grid"]
     if grid.dtype == object or len(grid) <= 2:
         slots = np.arange(len(grid))

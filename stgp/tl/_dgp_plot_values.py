@@ -3,21 +3,22 @@
 from typing import NamedTuple
 
 import numpy as np
-import torch
+import pandas as pd
 from anndata import AnnData
 
-from stgp._data.dgp.design import Design, Table
-from stgp._data.dgp.record import Fit
-from stgp._data.lookup import get_entry
+from stgp._data.dgp.design import DGPDesign, DGPTable
+from stgp._data.lookup import positions
 from stgp._data.matrix import evenly
 from stgp._data.store import load_fit
+from stgp._fitted.dgp.identity import check_coordinates, written_model_sd
+from stgp._fitted.dgp.model import FittedDGP
 from stgp.tl._mogp_plot_values import SdMap
 
 _MAX_CALIBRATION_ROWS = 20_000
 
 
-def dgp_design(adata: AnnData, key: str) -> Design:
-    return Design.from_uns(load_fit(adata, key, "dgp")["design"])
+def dgp_design(adata: AnnData, key: str) -> DGPDesign:
+    return DGPDesign.from_uns(load_fit(adata, key, "dgp")["inputs"])
 
 
 class TargetCalibration(NamedTuple):
@@ -30,7 +31,8 @@ class TargetCalibration(NamedTuple):
 
 
 def dgp_calibration(adata: AnnData, test: AnnData | None, layer: str | None, key: str) -> TargetCalibration:
-    fit, rows = Fit.load(adata, key, torch.device("cpu")), adata if test is None else test
+    fit, rows = FittedDGP.load(adata, key), adata if test is None else test
+    check_coordinates(fit, adata, test, layer)
     table = fit.read(rows, with_target=True, layer=layer, name="adata" if test is None else "test").known()
     if len(table.y_n) == 0:
         raise ValueError(f"The target {fit.design.target.name!r} is missing in every row.")
@@ -43,27 +45,22 @@ def dgp_calibration(adata: AnnData, test: AnnData | None, layer: str | None, key
 
 def dgp_spot_sd(adata: AnnData, key: str) -> np.ndarray:
     """The sd at each row with the noise left out; for counts, that of the log mean."""
-    mean_n, sd_n = (get_entry(adata.obs, f"{key}_{name}", "adata.obs").to_numpy(float) for name in ("mean", "model_sd"))
-    if dgp_design(adata, key).target.likelihood == "nb":  # from the moments of a log-normal, which frees it of depth
-        return np.sqrt(np.log1p((sd_n / mean_n) ** 2))
-    return sd_n
+    return written_model_sd(FittedDGP.load(adata, key), adata)
 
 
 def dgp_sd_map(adata: AnnData, key: str) -> SdMap:
     """Covariates are unknown between the spots, so they are held at those of the most typical fitted row."""
-    fit = Fit.load(adata, key, torch.device("cpu"))
+    fit = FittedDGP.load(adata, key)
+    check_coordinates(fit, adata)
     design, frame = fit.design, fit.design.frame
     assert frame is not None
-    n_axes, n_place = frame.centre_ld.shape[1], next(iter(design.slices().values())).stop
-    covariates_bc = fit.background_nd[:, n_place:]
-    typical_d = fit.background_nd[np.square(covariates_bc - covariates_bc.mean(0)).sum(1).argmin()]
+    covariates_bc = fit.background_nd[:, design.n_place_inputs :]
+    typical_c = covariates_bc[np.square(covariates_bc - covariates_bc.mean(0)).sum(1).argmin()]
 
     def sd_map(coordinates: np.ndarray, library: str) -> np.ndarray:
-        n, slide = len(coordinates), list(design.libraries).index(library)
-        x_nd = np.tile(typical_d, (n, 1))
-        x_nd[:, :n_axes] = frame.apply(coordinates, np.full(n, slide))
-        x_nd[:, n_axes:n_place] = typical_d[n_axes:n_place].sum() * (np.arange(n_place - n_axes) == slide)
-        prediction = fit.predict(Table(x_nd, np.full(n, np.nan), np.zeros(n, dtype=np.float32), np.ones(n)))
+        slide_n = np.repeat(positions([library], pd.Index(design.libraries), "slide", "the fit"), len(coordinates))
+        place_nd = design.place_inputs(frame.apply(coordinates, slide_n), slide_n)
+        prediction = fit.predict(DGPTable.of_inputs(np.hstack([place_nd, np.tile(typical_c, (len(place_nd), 1))])))
         return (prediction.latent_sd if design.target.likelihood == "nb" else prediction.model_sd)[:, None]
 
     return sd_map

@@ -2,17 +2,19 @@ from collections.abc import Iterable
 
 from anndata import AnnData
 
-from stgp._core.models.dgp.model import INFERENCES, LIKELIHOODS
+from stgp._core.models.dgp.settings import INFERENCES, LIKELIHOODS
 from stgp._core.runtime import pick_device
-from stgp._data.dgp.design import Design
-from stgp._data.dgp.record import Fit, result_columns
+from stgp._data.dgp.design import DGPDesign
+from stgp._data.dgp.rows import ResultColumns
 from stgp._data.lookup import as_names
 from stgp._data.matrix import check_anndata
 from stgp._data.memory import check_memory
-from stgp._data.options import Seed, as_seed, check_choice, check_count
+from stgp._data.options import MAX_INDUCING, Seed, as_seed, check_choice, check_count
 from stgp._data.space import get_coordinates, warn_if_several_slides
-from stgp._data.store import check_target
+from stgp._data.store import check_not_the_users, check_target
+from stgp._fitted.dgp.model import FittedDGP
 
+_MAX_LAYERS = 100
 # About how many numbers training keeps for each pair of a layer's inducing points.
 _COPIES_OF_KERNEL = 32
 
@@ -64,9 +66,10 @@ def fit_dgp(
         `"om_path"`, a MAP estimate of a path that carries noise to the inducing values, or a method that bounds
         the evidence: `"dsvi"` (Gaussian), `"cnf"` (a flow) or `"cnf_om"` (a flow, with OM-Path's penalty too).
     n_layers
-        The number of GP layers. One gives an ordinary sparse GP.
+        The number of GP layers, up to 100. One gives an ordinary sparse GP.
     n_inducing
-        The inducing points of each layer, at most one for each distinct row. More resolve finer patterns.
+        The inducing points of each layer, up to 10,000; at most one is used for each distinct row. More resolve
+        finer patterns.
     max_epochs
         The most passes over the data. By default the fit stops when the loss levels off.
     device
@@ -76,7 +79,8 @@ def fit_dgp(
     progress
         Whether to show a progress bar.
     key_added
-        The key in `uns`, and the prefix of the columns written.
+        The key in `uns`, and the prefix of the columns written. One that would overwrite a column of your own is
+        refused.
     copy
         Whether to annotate and return a copy.
 
@@ -94,27 +98,43 @@ def fit_dgp(
     `uns["dgp"]`
         The model, with `params` and `history`.
 
+    References
+    ----------
+    Xu et al. (2026). Onsager-Machlup posterior transport for deep Gaussian processes. arXiv:2605.23434.
+
     Examples
     --------
-    >>> stgp.tl.fit_dgp(adata, "MBP", covariates=["n_nuclei"])
-    >>> stgp.tl.dgp_effects(adata)
+    >>> import stgp
+    >>> adata = stgp.datasets.simulate(200, 10)
+    >>> stgp.tl.fit_dgp(adata, "gene_0", covariates="domain", n_inducing=16, max_epochs=5, progress=False)
+    >>> list(adata.obs.filter(like="dgp"))
+    ['dgp_mean', 'dgp_sd', 'dgp_model_sd', 'dgp_size_factor']
+    >>> adata.uns["dgp"]["params"]["likelihood"]
+    'nb'
     """
     check_anndata(adata)
-    check_target(adata, key_added, "dgp", {"obs": result_columns(key_added)[:3]}, copy=copy)
+    columns = ResultColumns.of(key_added)
+    check_target(adata, key_added, "dgp", {"obs": columns[:3]}, copy=copy)
     check_choice("likelihood", likelihood, ("auto", *LIKELIHOODS))
     check_choice("inference", inference, INFERENCES)
-    check_count("n_layers", n_layers)
-    check_count("n_inducing", n_inducing)
+    check_count("n_layers", n_layers, maximum=_MAX_LAYERS)
+    check_count("n_inducing", n_inducing, maximum=MAX_INDUCING)
     check_count("max_epochs", max_epochs, optional=True)
     if size_factor is not None and not isinstance(size_factor, str):
         raise TypeError("size_factor must be 'auto', None or the name of a column of adata.obs.")
     n_used = min(n_inducing, adata.n_obs)
-    check_memory((_COPIES_OF_KERNEL, n_layers, n_used, n_used), "Lower n_inducing.", what="The kernel matrices")
+    check_memory(
+        (_COPIES_OF_KERNEL, n_layers, n_used, n_used), "Lower n_inducing or n_layers.", what="The kernel matrices"
+    )
     picked, names = pick_device(device), as_names(covariates)
     inputs = {"spatial_key": spatial_key, "library_key": library_key, "layer": layer, "size_factor": size_factor}
-    design, table = Design.fit(adata, target, names, likelihood=likelihood, **inputs)
-    for name in {target, size_factor, *names}.intersection(result_columns(key_added)):
+    design, table = DGPDesign.fit(adata, target, names, likelihood=likelihood, **inputs)
+    for name in {target, size_factor, library_key, *names}.intersection(columns):
         raise ValueError(f"The fit would overwrite its own input obs[{name!r}]. Choose another key_added.")
+    # Results without their fit are what `anndata.concat` leaves behind, and may be replaced.
+    left_behind = key_added not in adata.uns and all(name in adata.obs for name in columns)
+    if design.size_rule.genes is not None and key_added != "dgp" and not left_behind:
+        check_not_the_users(adata, key_added, {"obs": [columns.size_factor]})
     if spatial_key is not None and library_key is None:
         warn_if_several_slides(adata, get_coordinates(adata, spatial_key))
 
@@ -129,5 +149,5 @@ def fit_dgp(
         "max_epochs": max_epochs,
         "rng": as_seed(rng),
     }
-    fit, history = Fit.train(key_added, design, table, params, picked, progress)
+    fit, history = FittedDGP.train(key_added, design, table, params, picked, progress)
     return fit.save(adata, table, history, copy=copy)

@@ -2,8 +2,11 @@ import pandas as pd
 from anndata import AnnData
 
 from stgp._core.runtime import pick_device
-from stgp._data.dgp.record import Fit
 from stgp._data.options import check_count, check_level
+from stgp._fitted.dgp.identity import check_coordinates
+from stgp._fitted.dgp.model import FittedDGP
+
+_MAX_STEPS = 10_000
 
 
 def predict_dgp(
@@ -21,12 +24,12 @@ def predict_dgp(
     Parameters
     ----------
     adata
-        The object that holds the fit.
+        The object that holds the fit. It is refused if its coordinates have changed since.
     at
         The rows to predict, with the fit's coordinates, slides and covariates; by default `adata`. A count
         target is predicted at their size factors, or at the fit's median one for a row or an object without counts.
     n_steps
-        The steps in which the ODE is solved; by default 4. A fit by DSVI has no ODE, and refuses this.
+        The steps in which the ODE is solved, up to 10,000; by default 4. A fit by DSVI has no ODE, and refuses this.
     level
         The probability that the interval holds.
     layer
@@ -40,14 +43,30 @@ def predict_dgp(
     -------
     One row for each row of `at`. `mean`, `sd`, `lower` and `upper` describe a new observation, noise included;
     `model_sd` leaves the noise out. For two classes all describe the probability of the second one.
+
+    References
+    ----------
+    Xu et al. (2026). Onsager-Machlup posterior transport for deep Gaussian processes. arXiv:2605.23434.
+
+    Examples
+    --------
+    >>> import stgp
+    >>> adata = stgp.datasets.simulate(200, 10)
+    >>> stgp.tl.fit_dgp(adata, "gene_0", n_inducing=16, max_epochs=5, progress=False)
+    >>> from anndata import AnnData
+    >>> places = AnnData(obsm={"spatial": adata.obsm["spatial"][:3] + 10})
+    >>> predicted = stgp.tl.predict_dgp(adata, places)
+    >>> len(predicted), list(predicted)
+    (3, ['mean', 'sd', 'lower', 'upper', 'model_sd'])
     """
-    check_count("n_steps", n_steps, optional=True)
+    check_count("n_steps", n_steps, maximum=_MAX_STEPS, optional=True)
     check_level(level)
-    fit = Fit.load(adata, key, pick_device(device))
-    if n_steps is not None and fit.model.architecture.inference == "dsvi":
+    fit = FittedDGP.load(adata, key, pick_device(device))
+    if n_steps is not None and fit.model.settings.inference == "dsvi":
         raise ValueError("n_steps counts the steps of an ODE, and a fit with inference='dsvi' has none. Leave it out.")
-    at = adata if at is None else at
-    prediction = fit.predict(fit.read(at, with_target=False, layer=layer, name="at"), n_steps)
+    check_coordinates(fit, adata, at, layer)
+    at, name = (adata, "adata") if at is None else (at, "at")
+    prediction = fit.predict(fit.read(at, with_target=False, layer=layer, name=name), n_steps)
     columns = {
         "mean": prediction.mean,
         "sd": prediction.sd,

@@ -8,8 +8,9 @@ import torch
 
 from stgp._core.elbo import negative_elbo
 from stgp._core.models.dgp import fit as fitting
-from stgp._core.models.dgp.model import INFERENCES, LIKELIHOODS
 from stgp._core.models.dgp.response import predict
+from stgp._core.models.dgp.settings import INFERENCES, LIKELIHOODS, DGPSettings
+from stgp._core.models.dgp.start import start
 from stgp._core.runtime import isolated
 
 pytestmark = [
@@ -26,8 +27,8 @@ def problem(inference, likelihood):
     with isolated(0, GPU):
         x, offset = torch.randn(N, 3), torch.zeros(N)
         y = {"gaussian": x[:, 0].sin(), "bernoulli": x[:, 0] > 0, "nb": torch.poisson((1 + x[:, 0]).exp())}[likelihood]
-        settings = fitting.Settings(likelihood, inference, max_epochs=150)
-        model = fitting.start(x, y.double(), offset, torch.ones(3), settings)
+        settings = DGPSettings(likelihood, inference, max_epochs=150)
+        model = start(x, y.double(), offset, torch.ones(3), settings)
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.data += 0.1 * torch.randn_like(parameter)

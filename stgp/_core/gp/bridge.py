@@ -1,6 +1,6 @@
 """OM-Path's reference: a Doob bridge with marginal N(φ(t) μ, κ(t) I), for λ = g = σ₀ = 1.
 
-With those constants the bridge's pull is c = 2 / sinh 2t, and both coefficients have closed forms.
+With those constants the bridge's drift coefficient is c = 2 / sinh 2t, and both coefficients have closed forms.
 Sampling runs backwards, from t = 1 to t = 0, in the time τ = 1 − t.
 """
 
@@ -32,8 +32,8 @@ def kappa(t: float) -> float:
 def kappa_rate(t: float) -> float:
     if t < _NEAR_ZERO:
         return -1.0
-    pull = 2 / math.sinh(2 * t)
-    return 1 - 2 * (1 + pull) * kappa(t) + 2 * pull * phi(t)
+    c = 2 / math.sinh(2 * t)
+    return 1 - 2 * (1 + c) * kappa(t) + 2 * c * phi(t)
 
 
 def reference_drift(values: torch.Tensor, t: float, centre: torch.Tensor) -> torch.Tensor:
@@ -42,7 +42,7 @@ def reference_drift(values: torch.Tensor, t: float, centre: torch.Tensor) -> tor
 
 
 def from_standard(standard: torch.Tensor, t: float, centre: torch.Tensor) -> torch.Tensor:
-    """U = φ μ + √κ ξ. The reference flow leaves ξ where it is, so stepping ξ steps the reference exactly."""
+    """U = φ μ + √κ ξ. ξ is constant under the reference flow, so solving for ξ integrates that flow exactly."""
     return torch.add(phi(t) * centre, standard, alpha=math.sqrt(kappa(t)))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from stgp._data.covariates import Encoder
+from stgp._data.covariates import Encoder, as_categories, as_numbers
 from stgp._data.lookup import UnknownNameError, get_entry, positions, suggest
 from stgp._data.matrix import non_count
 from stgp._data.memory import check_memory
@@ -17,6 +17,7 @@ _PLACES = {"obs": "adata.obs", "gene": "adata.var_names", "obsm": "adata.obsm"}
 _NONE = np.array([], dtype=object)
 # Beyond this many sds a value tells no more, and float32 would overflow.
 _MAX_INPUT = 1e6
+_GRID_POINTS = 20
 
 
 def find_source(adata: AnnData, name: str, role: str, sources: tuple[str, ...]) -> str:
@@ -35,7 +36,7 @@ def find_source(adata: AnnData, name: str, role: str, sources: tuple[str, ...]) 
 
 
 @dataclass(frozen=True)
-class Target:
+class DGPTarget:
     """`classes` holds the two labels of a two-class target; the model gives the probability of the second."""
 
     name: str
@@ -52,6 +53,7 @@ class Target:
             likelihood = "bernoulli" if is_label else "nb" if source == "gene" and is_counts else "gaussian"
         if likelihood != "bernoulli":
             return cls(name, source, likelihood, _NONE)
+        as_categories(column, f"The target {name!r}")  # refuses labels that differ only in type
         classes = _labels(pd.Categorical(column).remove_unused_categories().categories)
         if len(classes) != 2:
             raise ValueError(
@@ -71,7 +73,7 @@ class Target:
                 f"likelihood={self.likelihood!r} needs numbers, and the target {self.name!r} holds {column.dtype} "
                 "values. Convert it with pandas.to_numeric."
             )
-        y = column.astype("Float64").to_numpy(dtype=np.float64, na_value=np.nan)
+        y = as_numbers(column)
         if np.isinf(y).any():
             raise ValueError(
                 f"The target {self.name!r} is infinite in {np.isinf(y).sum()} rows (first in row "
@@ -85,7 +87,7 @@ class Target:
         return y
 
     def to_uns(self) -> dict[str, Any]:
-        return dict(vars(self))
+        return {"name": self.name, "source": self.source, "likelihood": self.likelihood, "classes": self.classes}
 
     @classmethod
     def from_uns(cls, stored: Mapping[str, Any]) -> Self:
@@ -99,7 +101,7 @@ def _labels(levels: Any) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Covariate:
+class DGPCovariate:
     """One named input. `columns` names those of a DataFrame in `obsm`."""
 
     source: str
@@ -136,6 +138,26 @@ class Covariate:
             inputs_nc = self.encoder.apply(raw) if is_column else (raw - self.encoder.mean) / self.encoder.scale
         return inputs_nc.clip(-_MAX_INPUT, _MAX_INPUT).astype(np.float32)
 
+    @property
+    def has_grid(self) -> bool:
+        """All but an `obsm` entry of several columns do."""
+        return self.width == 1 or len(self.encoder.categories) > 0
+
+    def grid(self, seen_nc: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Values that the inputs `seen_nc` support, in the user's unit and as inputs."""
+        encoder = self.encoder
+        if len(encoder.categories):
+            return encoder.categories.copy(), encoder.apply(pd.Series(encoder.categories))
+        inputs_g = np.unique(seen_nc)
+        if len(inputs_g) > _GRID_POINTS:
+            low, high = np.quantile(seen_nc, [0.025, 0.975])
+            low, high = (low, high) if high > low else (inputs_g[0], inputs_g[-1])
+            inputs_g = np.linspace(low, high, _GRID_POINTS)
+            return encoder.mean + encoder.scale * inputs_g, inputs_g[:, None]
+        # The data's own few values, less the rounding that float32 gave them.
+        digits = 5 - int(np.floor(np.log10(encoder.scale[0])))
+        return np.round(encoder.mean + encoder.scale * inputs_g, digits) + 0.0, inputs_g[:, None]
+
     def _read(self, adata: AnnData, genes: Mapping[str, np.ndarray]) -> pd.Series | np.ndarray:
         if self.source == "gene":
             return pd.Series(genes[self.name])
@@ -148,7 +170,7 @@ class Covariate:
         try:
             entry = entry.toarray() if hasattr(entry, "toarray") else entry
             if isinstance(entry, pd.DataFrame):
-                entry = entry.astype("Float64").to_numpy(dtype=np.float64, na_value=np.nan)
+                entry = as_numbers(entry)
             values = np.asarray(entry, dtype=np.float64).reshape(adata.n_obs, -1)
         except (TypeError, ValueError):
             raise TypeError(f"The covariate {where} must hold numbers. Give labels as columns of obs.") from None

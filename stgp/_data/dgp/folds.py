@@ -4,7 +4,8 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from stgp._data.dgp.design import Design
+from stgp._data.covariates import as_categories
+from stgp._data.dgp.design import DGPDesign
 from stgp._data.lookup import get_entry
 from stgp._data.space import get_coordinates, get_libraries
 
@@ -12,7 +13,7 @@ _FOLDS, _BLOCKS_PER_FOLD, _MAX_GROUPS = 5, 4, 100
 
 
 def assign_folds(
-    adata: AnnData, design: Design, used_n: np.ndarray, folds: str, n_folds: int | None, seed: int
+    adata: AnnData, design: DGPDesign, used_n: np.ndarray, folds: str, n_folds: int | None, seed: int
 ) -> tuple[np.ndarray, pd.Index]:
     """The fold of each used row, and the folds' names."""
     if not isinstance(folds, str):
@@ -28,8 +29,8 @@ def assign_folds(
         if n_folds is not None:
             raise ValueError(f"With folds={folds!r} each group is a fold. Leave n_folds out.")
         column = get_entry(adata.obs, folds, "adata.obs, and folds is neither 'spatial' nor 'random'")[used_n]
-        groups = pd.Categorical(column).remove_unused_categories()
-        fold_n, names = np.asarray(groups.codes), groups.categories
+        fold_n = as_categories(column, f"obs[{folds!r}]")[0]
+        names = pd.Categorical(column).remove_unused_categories().categories
         if column.isna().any() or len(names) > _MAX_GROUPS:
             raise ValueError(f"obs[{folds!r}] must put every row with a target in one of at most {_MAX_GROUPS} groups.")
     sizes = np.bincount(fold_n, minlength=len(names))
@@ -42,7 +43,7 @@ def assign_folds(
 
 
 def _blocks(
-    adata: AnnData, design: Design, used_n: np.ndarray, n_blocks: int, random: np.random.Generator
+    adata: AnnData, design: DGPDesign, used_n: np.ndarray, n_blocks: int, random: np.random.Generator
 ) -> np.ndarray:
     """Each slide's k-means cells, numbered at random."""
     from sklearn.cluster import KMeans

@@ -1,20 +1,19 @@
-"""What a fitted deep GP owes to some of its inputs. Each result has one entry for each posterior draw."""
+"""The importance and partial dependence of a deep GP's inputs, with one entry for each posterior draw."""
 
 import numpy as np
 import torch
 
 from stgp._core.models.dgp.model import DeepGP
-from stgp._core.models.dgp.predict import Predictor
+from stgp._core.models.dgp.predict import DGPPredictor
 from stgp._core.models.dgp.response import expected_value, noise_variance
 
-_MAX_HIDDEN_DRAWS = 16
 
-
-class Effects:
+class EffectEstimator:
     """Averages over `background_nd`, a sample of the fitted rows in random order, at the median size factor."""
 
     def __init__(self, model: DeepGP, background_nd: np.ndarray) -> None:
-        self.predictor = Predictor(model, n_draws=min(model.architecture.n_draws, _MAX_HIDDEN_DRAWS))
+        n_draws = min(model.architecture.n_hidden_draws, model.settings.max_effect_hidden_draws)
+        self.predictor = DGPPredictor(model, n_draws=n_draws)
         self.background_nd = background_nd
         self.expected_sn = self._expected(background_nd)
         self.variance_s = self.expected_sn.var(1) + noise_variance(model, self.expected_sn).mean(1)

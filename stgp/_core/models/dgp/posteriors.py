@@ -8,12 +8,7 @@ from torch import nn
 from torch.distributions import register_kl
 
 from stgp._core.gp import bridge
-
-_AMORTISER_WIDTH = 32
-_FIELD_WIDTH = 16
-# The product of the Frobenius norms of the field's two matrices stays below this. So each of four Euler
-# steps is invertible, and the integrated trace is within a nat of the steps' log determinant.
-_FIELD_BOUND = 2.0
+from stgp._core.models.dgp.settings import DGPSettings
 
 
 class GaussianPosterior(nn.Module):
@@ -24,6 +19,12 @@ class GaussianPosterior(nn.Module):
         self.shift_wm = nn.Parameter(torch.zeros(n_outputs, n_inducing))
         self.log_gain_wm = nn.Parameter(torch.zeros(n_outputs, n_inducing))
         self.lower_wmm = nn.Parameter(torch.zeros(n_outputs, n_inducing, n_inducing)) if full else None
+
+    def rate_factors(self, settings: DGPSettings) -> dict[nn.Parameter, float]:
+        factors = {self.shift_wm: settings.shift_rate_factor}
+        if self.lower_wmm is not None:
+            factors[self.lower_wmm] = settings.covariance_rate_factor
+        return factors
 
     def distribution(self) -> dist.Normal | dist.MultivariateNormal:
         gain_wm = self.log_gain_wm.exp()
@@ -48,34 +49,38 @@ class Transport(nn.Module):
     dη/dτ = V tanh(W η + c(τ)). Only η takes Euler steps, so few steps lose little.
     """
 
-    def __init__(self, n_inputs: int, n_outputs: int, n_inducing: int) -> None:
+    def __init__(self, n_inputs: int, n_outputs: int, n_inducing: int, settings: DGPSettings) -> None:
         super().__init__()
+        self.velocity_bound = settings.velocity_bound
         self.shift_wm = nn.Parameter(torch.zeros(n_outputs, n_inducing))
         self.log_gain_wm = nn.Parameter(torch.zeros(n_outputs, n_inducing))
-        self.amortiser_dh = nn.Parameter(torch.randn(n_inputs, _AMORTISER_WIDTH) / n_inputs**0.5)
-        self.amortiser_h = nn.Parameter(torch.zeros(_AMORTISER_WIDTH))
-        self.amortiser_wh = nn.Parameter(torch.zeros(n_outputs, _AMORTISER_WIDTH))
-        self.field_mh = nn.Parameter(torch.randn(n_inducing, _FIELD_WIDTH))
-        self.field_hm = nn.Parameter(torch.zeros(_FIELD_WIDTH, n_inducing))
-        self.field_bias_2h = nn.Parameter(torch.zeros(2, _FIELD_WIDTH))
+        self.amortiser_dh = nn.Parameter(torch.randn(n_inputs, settings.amortiser_width) / n_inputs**0.5)
+        self.amortiser_h = nn.Parameter(torch.zeros(settings.amortiser_width))
+        self.amortiser_wh = nn.Parameter(torch.zeros(n_outputs, settings.amortiser_width))
+        self.velocity_mh = nn.Parameter(torch.randn(n_inducing, settings.velocity_width))
+        self.velocity_hm = nn.Parameter(torch.zeros(settings.velocity_width, n_inducing))
+        self.velocity_bias_2h = nn.Parameter(torch.zeros(2, settings.velocity_width))
+
+    def rate_factors(self, settings: DGPSettings) -> dict[nn.Parameter, float]:
+        return {self.shift_wm: settings.shift_rate_factor}
 
     def centre(self, inducing_md: torch.Tensor) -> torch.Tensor:
         """The amortiser μ_θ(Z)."""
         hidden_mh = torch.addmm(self.amortiser_h, inducing_md.detach(), self.amortiser_dh).tanh()
-        return self.amortiser_wh @ hidden_mh.mT / _AMORTISER_WIDTH
+        return self.amortiser_wh @ hidden_mh.mT / len(self.amortiser_h)
 
-    def field(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Wᵀ and Vᵀ, bounded."""
-        out_norm = (self.field_hm.square().sum() + self.field_hm.numel()).sqrt()
-        return self.field_mh / self.field_mh.norm(), self.field_hm * (_FIELD_BOUND / out_norm)
+    def velocity_weights(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Wᵀ and Vᵀ, scaled so that the product of their Frobenius norms stays below the bound."""
+        out_norm = (self.velocity_hm.square().sum() + self.velocity_hm.numel()).sqrt()
+        return self.velocity_mh / self.velocity_mh.norm(), self.velocity_hm * (self.velocity_bound / out_norm)
 
     def solve(
-        self, noise_swm: torch.Tensor, n_steps: int, probe_swm: torch.Tensor | None = None
+        self, noise_swm: torch.Tensor, n_steps: int, probe_swm: torch.Tensor | None = None, *, end_only: bool = False
     ) -> tuple[list[torch.Tensor], torch.Tensor | float]:
         """The path of ξ, and, given a probe, Hutchinson's estimate of ∫ tr ∂η'/∂η dτ, summed over the draws."""
-        into_mh, out_hm = self.field()
-        stretch_wm = self.log_gain_wm.expm1()
-        start_h, end_h = self.field_bias_2h
+        into_mh, out_hm = self.velocity_weights()
+        gain_less_one_wm = self.log_gain_wm.expm1()
+        start_h, end_h = self.velocity_bias_2h
         inner_rm = noise_swm.flatten(0, 1)
         path = [noise_swm]
         trace: torch.Tensor | float = 0.0
@@ -88,19 +93,24 @@ class Transport(nn.Module):
                 trace = trace + (probed_rh * (1 - hidden_rh.square())).sum()
             inner_rm = torch.addmm(inner_rm, hidden_rh, out_hm, alpha=1 / n_steps)
             inner_swm = inner_rm.view_as(noise_swm)
-            path.append(inner_swm.add(torch.addcmul(self.shift_wm, stretch_wm, inner_swm), alpha=(step + 1) / n_steps))
+            if end_only:  # many steps of many draws would fill the memory
+                path.clear()
+            path.append(
+                inner_swm.add(torch.addcmul(self.shift_wm, gain_less_one_wm, inner_swm), alpha=(step + 1) / n_steps)
+            )
         return path, trace
 
     def draw(self, inducing_md: torch.Tensor, noise_swm: torch.Tensor, n_steps: int) -> torch.Tensor:
-        return bridge.from_standard(self.solve(noise_swm, n_steps)[0][-1], 0.0, self.centre(inducing_md))
+        (end_swm,), _ = self.solve(noise_swm, n_steps, end_only=True)
+        return bridge.from_standard(end_swm, 0.0, self.centre(inducing_md))
 
     def distribution(
         self, inducing_md: torch.Tensor, noise_swm: torch.Tensor, n_steps: int, inference: str, barrier: float = 0.0
     ) -> "Transported":
-        """Draws of U, with the mean over them of what `inference` charges for each.
+        """Draws of U, with the mean over them of the penalty that `inference` adds to the loss.
 
-        OM-Path's action charges a bounded price for a gain of zero, so on few rows it interpolates the noise.
-        `barrier` weighs Σ (ρ − 1 − log ρ), which restores the unbounded price that an entropy would charge.
+        OM-Path's action stays finite as a gain goes to zero, so on few rows it interpolates the noise.
+        `barrier` weighs Σ (ρ − 1 − log ρ), which grows without bound there, as the KL's entropy term does.
         """
         centre_wm = self.centre(inducing_md)
         probe_swm = None if inference == "om_path" else torch.randn_like(noise_swm).sign()
@@ -109,8 +119,8 @@ class Transport(nn.Module):
         n_draws = len(noise_swm)
         if inference == "om_path":
             # The action leaves μ free, so it gets the prior N(0, I). The barrier is zero on the reference path.
-            collapse = (self.log_gain_wm.expm1() - self.log_gain_wm).sum()
-            cost = bridge.action(path) / n_draws + centre_wm.square().sum() / 2 + barrier * collapse
+            barrier_cost = (self.log_gain_wm.expm1() - self.log_gain_wm).sum()
+            cost = bridge.action(path) / n_draws + centre_wm.square().sum() / 2 + barrier * barrier_cost
             return Transported(values_swm, cost)
         # log q − log p. The reference's change of volume cancels the start's variance κ(1).
         cost = ((values_swm.square().sum() - noise_swm.square().sum()) / 2 - trace) / n_draws - self.log_gain_wm.sum()

@@ -30,7 +30,7 @@ def _scaled(gp: SparseGP, x_bd: torch.Tensor) -> torch.Tensor:
 def _matern(a_bd: torch.Tensor, b_md: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """k = (1 + r) e⁻ʳ, and e⁻ʳ: the gradient of k by a is (b − a) e⁻ʳ."""
     squared_bm = torch.addmm(b_md.square().sum(1), a_bd, b_md.mT, alpha=-2).add_(a_bd.square().sum(1, keepdim=True))
-    minus_r_bm = squared_bm.clamp_(1e-12, 900).sqrt_().neg_()  # the cap keeps clear of slow denormal numbers
+    minus_r_bm = squared_bm.clamp_(1e-12, 900).sqrt_().neg_()  # the cap avoids slow denormal numbers
     decay_bm = minus_r_bm.exp()
     return torch.addcmul(decay_bm, decay_bm, minus_r_bm, value=-1), decay_bm
 

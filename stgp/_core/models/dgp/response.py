@@ -8,33 +8,38 @@ import torch
 
 from stgp._core.likelihoods.distributions import MAX_LOG_MEAN
 from stgp._core.models.dgp.model import DeepGP
-from stgp._core.models.dgp.predict import Predictor
-
-_NODES = 32
-# Far from the data a log mean can be so uncertain that its moments overflow.
-_MAX_LOG_VARIANCE = 25.0
+from stgp._core.models.dgp.predict import DGPPredictor
 
 
 def expected_value(model: DeepGP, latent: np.ndarray) -> np.ndarray:
     """The target's expectation given the latent function."""
-    if model.architecture.likelihood == "gaussian":
+    if model.settings.likelihood == "gaussian":
         return model.target_mean.item() + model.target_scale.item() * latent
-    if model.architecture.likelihood == "bernoulli":
+    if model.settings.likelihood == "bernoulli":
         return np.exp(-np.logaddexp(0, -latent))
     return np.exp(np.minimum(latent, MAX_LOG_MEAN))
 
 
 def noise_variance(model: DeepGP, expected: np.ndarray) -> np.ndarray:
     """The target's variance given its expectation."""
-    if model.architecture.likelihood == "gaussian":
+    if model.settings.likelihood == "gaussian":
         return np.full_like(expected, (model.noise_sd().item() * model.target_scale.item()) ** 2)
-    if model.architecture.likelihood == "bernoulli":
+    if model.settings.likelihood == "bernoulli":
         return expected * (1 - expected)
     return expected + expected**2 * np.exp(-model.log_noise.item())
 
 
+def predictive_sd(model: DeepGP, mean: np.ndarray, model_sd: np.ndarray) -> np.ndarray:
+    """The sd of a new observation, from the moments of its expectation. For two classes, that of the probability."""
+    if model.settings.likelihood == "gaussian":
+        return np.sqrt(model_sd**2 + noise_variance(model, mean))
+    if model.settings.likelihood == "bernoulli":
+        return model_sd
+    return np.sqrt(noise_variance(model, mean) + model_sd**2 * (1 + np.exp(-model.log_noise.item())))
+
+
 @dataclass(frozen=True)
-class Prediction:
+class TargetPrediction:
     """For each row, the normal, negative binomial or Bernoulli distribution with the predictive moments.
 
     For two classes `mean`, both sds and the interval are those of the probability.
@@ -76,25 +81,24 @@ class Prediction:
         return (distribution.cdf(y) - random.random(len(y)) * distribution.pmf(y)).clip(0, 1)
 
 
-def predict(model: DeepGP, x_nd: torch.Tensor, offset_n: torch.Tensor, n_steps: int | None = None) -> Prediction:
-    latent, variance = (moment.double().cpu().numpy() for moment in Predictor(model, n_steps).latent(x_nd))
-    latent, latent_sd, likelihood = latent + offset_n.numpy(), np.sqrt(variance), model.architecture.likelihood
+def predict(model: DeepGP, x_nd: torch.Tensor, offset_n: torch.Tensor, n_steps: int | None = None) -> TargetPrediction:
+    latent, variance = (moment.double().cpu().numpy() for moment in DGPPredictor(model, n_steps).latent(x_nd))
+    latent, latent_sd, likelihood = latent + offset_n.numpy(), np.sqrt(variance), model.settings.likelihood
     if likelihood == "gaussian":
         mean, model_sd = expected_value(model, latent), model.target_scale.item() * latent_sd
-        sd = np.sqrt(model_sd**2 + noise_variance(model, mean))
     elif likelihood == "nb":
-        variance = np.minimum(variance, _MAX_LOG_VARIANCE)
+        variance = np.minimum(variance, model.settings.max_log_mean_variance)
         mean = expected_value(model, np.maximum(latent, -MAX_LOG_MEAN) + variance / 2)
         model_sd = mean * np.sqrt(np.expm1(variance))
-        sd = np.sqrt(noise_variance(model, mean) + model_sd**2 * (1 + np.exp(-model.log_noise.item())))
     else:
-        nodes, weights = np.polynomial.hermite_e.hermegauss(_NODES)
+        nodes, weights = np.polynomial.hermite_e.hermegauss(model.settings.n_quadrature_nodes)
         mean, square = np.zeros((2, len(latent)))
         for node, weight in zip(nodes, weights / weights.sum(), strict=True):
             probability = expected_value(model, latent + node * latent_sd)
             mean, square = mean + weight * probability, square + weight * probability**2
         mean = mean.clip(0, 1)
-        sd = model_sd = np.sqrt(np.maximum(square - mean**2, 0))
+        model_sd = np.sqrt(np.maximum(square - mean**2, 0))
+    sd = predictive_sd(model, mean, model_sd)
     if not np.isfinite(mean + sd).all():
         raise FloatingPointError("Some predictions are not finite. Look for extreme values, or fit with another `rng`.")
-    return Prediction(likelihood, mean, sd, model_sd, latent, latent_sd)
+    return TargetPrediction(likelihood, mean, sd, model_sd, latent, latent_sd)

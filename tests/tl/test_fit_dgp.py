@@ -1,7 +1,6 @@
 """Awkward inputs to the deep GP: each gives the result of the clean one, or a refusal that changes nothing."""
 
 import random
-from pathlib import Path
 
 import anndata as ad
 import dask.array
@@ -10,59 +9,27 @@ import pandas as pd
 import pytest
 import scipy.sparse as sp
 import torch
+from dgp_cases import (
+    COVARIATES,
+    TINY,
+    changed,
+    clean_fit,
+    fit,
+    predicted,
+    put,
+    results,
+    slide,
+)
 
 import stgp
 from stgp._core.models.dgp.fit import DeepGPStepper
 
-TINY = {"n_inducing": 6, "max_epochs": 2, "progress": False}
-COVARIATES = ["gene_1", "score", "domain", "X_shape"]
-RESULTS = ["dgp_mean", "dgp_sd", "dgp_model_sd"]
+MIXED = np.array([1, "1"] * 20, dtype=object)
 
 
-def slide():
-    adata, generator = stgp.datasets.simulate(40, 8, depth=80), np.random.default_rng(0)
-    adata.X, adata.obsm["spatial"] = adata.X.toarray(), np.rint(adata.obsm["spatial"])
-    adata.obs["score"], adata.obsm["X_shape"] = generator.normal(size=40), generator.normal(size=(40, 3))
-    adata.obs["domain"] = adata.obs["domain"].cat.rename_categories({"lesion": "lésion/core"})
-    del adata.layers["true_mean"]
-    return adata
-
-
-def fit(adata, target="gene_0", **options):
-    stgp.tl.fit_dgp(adata, target, **{"covariates": COVARIATES, **TINY, **options})
-    return adata
-
-
-def results(adata):
-    return adata.obs[RESULTS].to_numpy()
-
-
-def predicted(adata, at=None, **options):
-    return stgp.tl.predict_dgp(adata, at, **options)[["mean", "sd", "model_sd"]].to_numpy()
-
-
-def changed(*, x=None, xy=None, **obs):
-    adata = slide()
-    if x is not None:
-        adata.X = x(adata.X)
-    if xy is not None:
-        adata.obsm["spatial"] = xy(adata.obsm["spatial"])
-    adata.obs = adata.obs.assign(**obs)
-    return adata
-
-
-def put(where, value):
-    def change(array):
-        array = np.array(array, dtype=float)
-        array[where] = value
-        return array
-
-    return change
-
-
-@pytest.fixture(scope="module")
+@pytest.fixture
 def clean():
-    return fit(slide())
+    return clean_fit()
 
 
 SAME = {
@@ -127,8 +94,10 @@ def test_odd_data_gives_finite_results(case):
 
 
 def test_a_single_gene_is_not_its_own_size_factor():
-    one, none = fit(slide()[:, :1].copy(), covariates=None), fit(slide(), covariates=None, size_factor=None)
-    np.testing.assert_array_equal(results(one), results(none))
+    none = fit(slide(), covariates=None, size_factor=None)
+    for alone in (slide()[:, :1].copy(), changed(x=put(np.s_[:, 1:], 0))):
+        with pytest.warns(UserWarning, match="1 gene only"):
+            np.testing.assert_array_equal(results(fit(alone, covariates=None)), results(none))
 
 
 def test_an_empty_spot_is_predicted_at_the_median_depth_and_not_fitted():
@@ -175,12 +144,17 @@ REFUSED = {
     "no coordinates": ({}, {"spatial_key": "xy"}, "40 rows"),
     "NaN coordinates": ({"xy": put(np.s_[:2], np.nan)}, {}, "2 of 40 rows"),
     "one position": ({"xy": np.ones_like}, {}, "all 40 rows"),
-    "a size factor of zero": ({"area": np.arange(40)}, {"size_factor": "area"}, "zero, negative or missing in 1"),
+    "a size factor of zero": ({"area": np.arange(40)}, {"size_factor": "area"}, "zero, negative or missing for 1"),
     "an unused size factor": (
         {"y": np.arange(40)},
         {"target": "y", "covariates": None, "size_factor": "y"},
         "reads none",
     ),
+    "slides 1 and '1'": ({"slide": MIXED}, {"library_key": "slide"}, "differ only in type"),
+    "categories 1 and '1'": ({"domain": MIXED}, {}, "differ only in type"),
+    "classes 1 and '1'": ({"y": MIXED}, {"target": "y"}, "differ only in type"),
+    "the slide as a covariate": ({}, {"library_key": "domain"}, "twice"),
+    "no counts": ({"x": np.zeros_like}, {}, "No row has a positive size factor"),
     "a slash": ({}, {"key_added": "a/b"}, "without '/'"),
     "overwriting an input": ({"dgp_mean": np.arange(40)}, {"target": "dgp_mean"}, "overwrite"),
     "an unknown method": ({}, {"inference": "ompath"}, "Did you mean 'om_path'"),
@@ -192,7 +166,7 @@ REFUSED = {
 @pytest.mark.parametrize("case", REFUSED)
 def test_bad_input_is_refused_before_fitting(case, monkeypatch):
     change, options, message = REFUSED[case]
-    monkeypatch.delattr("stgp._data.dgp.record.fit")
+    monkeypatch.delattr("stgp._fitted.dgp.model.fit")
     adata = changed(**change)
     with pytest.raises((ValueError, KeyError, TypeError), match=message):
         fit(adata, **options)
@@ -200,9 +174,65 @@ def test_bad_input_is_refused_before_fitting(case, monkeypatch):
     pd.testing.assert_frame_equal(adata.obs, changed(**change).obs)
 
 
-def test_a_model_too_large_for_memory_is_refused():
+def test_a_model_too_large_for_memory_is_refused(monkeypatch):
+    monkeypatch.setattr("stgp._data.memory.free_memory", lambda: 2**20)
     with pytest.raises(ValueError, match=r"GiB.*Lower n_inducing"):
-        fit(slide(), n_layers=10**9)
+        fit(slide(), n_layers=100, n_inducing=40)
+    wide = slide()
+    wide.obsm["X_shape"] = np.ones((40, 500))
+    with pytest.raises(ValueError, match=r"input columns.*GiB.*fewer covariates"):
+        fit(wide)
+
+
+def test_requests_past_a_limit_are_refused_and_the_limit_is_documented(clean):
+    for tool, arguments, name, limit in [
+        (stgp.tl.fit_dgp, ["gene_0"], "n_layers", 100),
+        (stgp.tl.fit_dgp, ["gene_0"], "n_inducing", 10_000),
+        (stgp.tl.predict_dgp, [], "n_steps", 10_000),
+        (stgp.tl.validate_dgp, [], "n_folds", 1000),
+    ]:
+        with pytest.raises(ValueError, match=f"{name}=.*limit of {limit:,}"):
+            tool(clean, *arguments, **{name: limit + 1})
+        assert f"up to {limit:,}" in tool.__doc__.split(f"{name}\n")[1].splitlines()[0]
+
+
+@pytest.mark.parametrize("column", ["mine_mean", "mine_sd", "mine_model_sd", "mine_size_factor"])
+def test_a_column_of_the_users_is_not_overwritten(column):
+    adata = changed(**{column: 1.0})
+    with pytest.raises(ValueError, match=f"would overwrite obs\\['{column}'\\]"):
+        fit(adata, key_added="mine")
+    assert not adata.uns and (adata.obs[column] == 1).all()
+
+
+def test_a_users_size_factor_column_survives_fits_that_write_none():
+    adata = changed(mine_size_factor=1.0)
+    for _ in range(2):
+        fit(adata, "score", covariates=None, key_added="mine")
+    with pytest.raises(ValueError, match="would overwrite"):
+        fit(adata, key_added="mine")
+    assert (adata.obs["mine_size_factor"] == 1).all()
+
+
+def test_results_that_concat_left_behind_are_replaced():
+    adata = fit(slide(), key_added="mine")
+    joined = ad.concat([adata[:20], adata[20:]])
+    pd.testing.assert_frame_equal(fit(joined, key_added="mine").obs.filter(like="mine"), adata.obs.filter(like="mine"))
+
+
+def test_a_covariate_that_repeats_the_slide_is_warned_of():
+    adata = changed(slide=["a", "b"] * 20, patient=[7, 9] * 20)
+    with pytest.warns(UserWarning, match="'patient'.*repeats library_key='slide'") as caught:
+        fit(adata, library_key="slide", covariates=["score", "patient"])
+    assert len(caught) == 1
+
+
+def test_labels_that_differ_only_in_type_are_refused_after_the_fit_too():
+    adata = fit(changed(slide=["1", "2"] * 20), library_key="slide")
+    with pytest.raises(ValueError, match="differ only in type"):
+        predicted(adata, changed(slide=MIXED))
+    adata.obs["group"] = MIXED
+    with pytest.raises(ValueError, match="differ only in type"):
+        stgp.tl.validate_dgp(adata, folds="group")
 
 
 def test_the_seed_fixes_the_result_and_global_state_is_left_alone(clean):
@@ -231,55 +261,8 @@ def test_a_fit_survives_saving(form, clean, tmp_path):
     assert "lésion/core" in stgp.tl.dgp_effects(back).loc["domain", "grid"]
     assert len(stgp.tl.validate_dgp(back, n_folds=2, progress=False)) == 2
     back.uns["dgp"]["format_version"] = 99
-    with pytest.raises(ValueError, match=r"version 99.*version 1\b"):
+    with pytest.raises(ValueError, match=r"version 99.*version 2\b"):
         predicted(back)
-
-
-def test_fits_stored_in_format_1_predict_as_they_did():
-    adata = ad.read_h5ad(Path(__file__).parents[1] / "fixtures" / "dgp_v1.h5ad")
-    for key, expected in adata.uns["expected"].items():
-        np.testing.assert_allclose(stgp.tl.predict_dgp(adata, key=key), expected, rtol=1e-3, atol=1e-5)
-    assert len(adata.uns["expected"]) == 2
-
-
-def test_subsets_and_other_orders_give_the_right_rows(clean):
-    rows = [31, 2, 17]
-    for genes in (np.s_[::-1], np.s_[1:2]):
-        np.testing.assert_allclose(predicted(clean[rows, genes]), results(clean)[rows], rtol=1e-4)
-    more_genes = ad.concat([slide(), ad.AnnData(np.full((40, 1), 500.0), slide().obs[[]])], axis=1, merge="first")
-    more_genes.obsm = dict(clean.obsm)
-    np.testing.assert_array_equal(predicted(clean, more_genes), results(clean))
-    with pytest.raises(ValueError, match="held only"):
-        predicted(clean, slide()[:, 1:2])
-
-
-def test_columns_of_a_table_are_matched_by_name():
-    adata = slide()
-    adata.obsm["X_shape"] = table = pd.DataFrame(adata.obsm["X_shape"], adata.obs_names, ["a", "b", "c"])
-    fit(adata).obsm["X_shape"] = table[["c", "a", "b"]]
-    np.testing.assert_array_equal(predicted(adata), results(adata))
-
-
-def test_a_matrix_that_changed_its_kind_since_the_fit_is_refused(clean):
-    adata = clean.copy()
-    adata.layers["counts"], adata.X = adata.X, np.log1p(adata.X)
-    for tool in (stgp.tl.predict_dgp, stgp.tl.validate_dgp):
-        with pytest.raises(ValueError, match="pass layer='counts'"):
-            tool(adata)
-    np.testing.assert_array_equal(predicted(adata, layer="counts"), results(clean))
-    with pytest.raises(ValueError, match="holds raw counts"):
-        predicted(fit(adata), slide())
-
-
-def test_bad_requests_for_predictions_are_refused(clean):
-    with pytest.raises(KeyError, match="category 'new'"):
-        predicted(clean, changed(domain="new"))
-    with pytest.raises(TypeError, match="at must be an AnnData"):
-        predicted(clean, clean.obsm["spatial"])
-    with pytest.raises(KeyError, match="Run stgp.tl.fit_dgp first"):  # noqa: RUF043
-        predicted(slide())
-    with pytest.raises(ValueError, match="has none"):
-        predicted(fit(slide(), inference="dsvi"), n_steps=1)
 
 
 def test_a_refit_clears_the_old_columns_and_keys_keep_fits_apart(clean):

@@ -9,6 +9,7 @@ from scipy.integrate import solve_ivp
 
 from stgp._core.gp import bridge
 from stgp._core.models.dgp.posteriors import Transport
+from stgp._core.models.dgp.settings import DGPSettings
 from stgp._core.runtime import isolated
 
 W, M = 2, 5
@@ -23,9 +24,9 @@ def seeded():
 @pytest.fixture
 def bent():
     """A transport far from its start, with its network near the bound."""
-    transport = Transport(3, W, M).double().requires_grad_(False)
+    transport = Transport(3, W, M, DGPSettings()).double().requires_grad_(False)
     for name, parameter in transport.named_parameters():
-        parameter.normal_(0, 5 if name == "field_hm" else 0.6)
+        parameter.normal_(0, 5 if name == "velocity_hm" else 0.6)
     return transport
 
 
@@ -60,7 +61,7 @@ def test_integrating_the_reference_drift_gives_the_marginals():
 
 @pytest.mark.parametrize("n_steps", [1, 4])
 def test_the_action_is_zero_on_the_reference_path(n_steps):
-    transport, noise = Transport(3, W, M), torch.randn(6, W, M)
+    transport, noise = Transport(3, W, M, DGPSettings()), torch.randn(6, W, M)
     assert bridge.action(transport.solve(noise, n_steps)[0]) == 0
     drawn = transport.distribution(torch.randn(M, 3), noise, n_steps, "om_path", barrier=1.0)
     assert drawn.cost == 0
@@ -83,7 +84,7 @@ def test_steps_converge_at_first_order_and_one_is_exact_without_the_network(bent
     inducing, noise = torch.randn(M, 3).double(), torch.randn(50, W, M).double()
     one, four, exact = (bent.draw(inducing, noise, n_steps) for n_steps in (1, 4, 200))
     assert 0 < (four - exact).norm() < (one - exact).norm() / 3
-    bent.field_hm.zero_()
+    bent.velocity_hm.zero_()
     torch.testing.assert_close(bent.draw(inducing, noise, 1), bent.draw(inducing, noise, 200))
 
 
@@ -99,7 +100,7 @@ def test_hutchinsons_estimate_averages_to_the_exact_trace(bent):
 
 
 def test_the_cnf_cost_is_the_kl_and_cnf_om_adds_the_action(bent):
-    bent.field_hm.zero_()
+    bent.velocity_hm.zero_()
     inducing, noise = torch.randn(M, 3).double(), torch.stack([torch.ones(W, M), -torch.ones(W, M)]).double()
     q = torch.distributions.Normal(bent.centre(inducing) + bent.shift_wm, bent.log_gain_wm.exp())
     kl = torch.distributions.kl_divergence(q, torch.distributions.Normal(0.0, 1.0)).sum()
