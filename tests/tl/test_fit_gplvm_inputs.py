@@ -205,7 +205,7 @@ def test_key_added_never_overwrites_the_users_entry(make, slot, name, no_trainin
 
 @pytest.mark.parametrize(
     ("shape", "n_latent", "message"),
-    [((3100, 3), 512, "3,100 cells with n_latent=512.*Lower n_latent"), ((200, 5000), 2, "5,000 dense features")],
+    [((3100, 3), 512, "3,100 cells with n_latent=512.*Lower n_latent"), ((300, 5000), 2, "5,000 dense features")],
 )
 def test_a_fit_too_large_for_memory_is_refused(shape, n_latent, message, no_training, monkeypatch):
     adata = AnnData(np.random.default_rng(0).normal(size=shape))

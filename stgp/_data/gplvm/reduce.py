@@ -36,9 +36,9 @@ class Reduction:
             matrix, centre_p = values, values.mean(0)
             variance_p = np.maximum(values.power(2).mean(0) - centre_p**2, 0)
         else:
-            # The dense values, their centred copy and that of the PCA.
+            # The dense values, and one working copy.
             what = f"The principal components of {n_features:,} dense features"
-            check_memory((3, n_cells, n_features), "Select fewer features of this view.", itemsize=8, what=what)
+            check_memory((2, n_cells, n_features), "Select fewer features of this view.", itemsize=8, what=what)
             matrix = values.toarray() - offset_n[:, None]
             centre_p, variance_p = matrix.mean(0), matrix.var(0)
             matrix -= centre_p

@@ -43,8 +43,8 @@ class LatentMixture:
 
 
 def anchor_prior_bytes(n_anchors: int, n_latent: int) -> int:
-    """About the most that building an `AnchorPrior` holds: three float64 covariance matrices an anchor."""
-    return 3 * 8 * n_anchors * n_latent**2
+    """About the most that building an `AnchorPrior` holds: five float64 covariance matrices an anchor."""
+    return 5 * 8 * n_anchors * n_latent**2
 
 
 class AnchorPrior:
