@@ -8,6 +8,8 @@ import torch
 
 from stgp._core.runtime import fits_on_device
 
+VIEW_LIKELIHOODS = ("gaussian", "nb", "poisson")
+
 
 @dataclass(frozen=True)
 class SparseCounts:

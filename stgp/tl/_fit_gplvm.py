@@ -8,8 +8,8 @@ from anndata import AnnData
 from mudata import MuData
 
 from stgp._core.gp.spectral import SPECTRAL_KERNELS
-from stgp._core.models.gplvm.view import LIKELIHOODS
 from stgp._core.runtime import pick_device
+from stgp._core.views import VIEW_LIKELIHOODS
 from stgp._data.gplvm.encode import ViewEncoder
 from stgp._data.gplvm.record import result_names, save_gplvm
 from stgp._data.gplvm.transform import TRANSFORMS
@@ -106,7 +106,7 @@ def fit_gplvm(
     check_count("n_latent", n_latent, maximum=MAX_LATENT)
     check_count("max_epochs", max_epochs, optional=True)
     check_choice("kernel", kernel, SPECTRAL_KERNELS)
-    likelihoods = _per_view("likelihood", likelihood, names, "gaussian", LIKELIHOODS)
+    likelihoods = _per_view("likelihood", likelihood, names, "gaussian", VIEW_LIKELIHOODS)
     transforms = _per_view("transform", transform, names, "auto", ("auto", *TRANSFORMS))
     for name in names:
         if likelihoods[name] != "gaussian" and transforms[name] not in ("auto", "none"):

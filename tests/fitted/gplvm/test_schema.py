@@ -17,7 +17,7 @@ from mudata import MuData
 from numpy.testing import assert_allclose, assert_array_equal
 
 from stgp._core.gp.spectral import SPECTRAL_KERNELS
-from stgp._core.models.gplvm.view import LIKELIHOODS
+from stgp._core.views import VIEW_LIKELIHOODS
 from stgp._data.gplvm.encode import ViewEncoder
 from stgp._data.gplvm.views import read_view
 from stgp._data.store import load_fit, save_fit
@@ -50,7 +50,7 @@ def paths(record, prefix=""):
         yield from paths(entry, f"{prefix}{name}/") if isinstance(entry, dict) else [f"{prefix}{name}"]
 
 
-@pytest.mark.parametrize("likelihood", LIKELIHOODS)
+@pytest.mark.parametrize("likelihood", VIEW_LIKELIHOODS)
 @pytest.mark.parametrize("kernel", SPECTRAL_KERNELS)
 def test_every_tensor_and_every_part_of_the_encoder_comes_back(kernel, likelihood):
     adata = fit(single(20), kernel=kernel, likelihood=likelihood, max_epochs=1)

@@ -11,7 +11,6 @@ from stgp._core.likelihoods.distributions import NegativeBinomial, Poisson
 from stgp._core.likelihoods.genewise import LOG_R_RANGE
 from stgp._core.models.gplvm.settings import GPLVMSettings
 
-LIKELIHOODS = ("gaussian", "nb", "poisson")
 # A view with no noise would make the weights' posterior singular.
 MIN_NOISE_VARIANCE = 1e-3
 
