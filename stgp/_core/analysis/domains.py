@@ -42,7 +42,7 @@ def find_domains(
     # On a tiny slide, averaging would leave too few distinct rows.
     if len(smooth_nj) < settings.min_spots_per_component * (n_domains or 2):
         smooth_nj = tissue_nj
-    training_sj = smooth_nj[random.permutation(len(smooth_nj))[: max(settings.n_training_spots, n_domains or 0)]]
+    training_sj = smooth_nj[random.permutation(len(smooth_nj))[: _n_training_spots(n_domains or 1, settings)]]
     n_domains = n_domains or _pick_number(training_sj[: settings.n_picking_spots], random, settings)
     if n_domains == 1:
         return np.zeros(len(tissue_nj), dtype=np.int64), np.ones(len(tissue_nj))
@@ -72,6 +72,11 @@ def neighbour_mean(position_nd: np.ndarray, library_n: np.ndarray, n_neighbours:
     index_e = np.where(index_nk < 0, own_n1, index_nk).ravel()
     indptr = np.arange(0, len(index_e) + 1, n_neighbours)
     return sp.csr_array((np.full(len(index_e), 1 / n_neighbours), index_e, indptr), shape=(len(own_n1),) * 2)
+
+
+def _n_training_spots(n_domains: int, settings: DomainSettings) -> int:
+    affordable = min(settings.n_training_spots, settings.max_spot_domain_pairs // n_domains)
+    return max(affordable, settings.min_spots_per_component * n_domains)
 
 
 def _fit_voters(

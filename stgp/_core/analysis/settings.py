@@ -9,6 +9,8 @@ class DomainSettings:
     n_neighbours: int = 6
     # On a larger slide the mixtures are fitted to a sample, which keeps their cost constant.
     n_training_spots: int = 10_000
+    # An EM step costs in proportion to spots times domains, so the sample shrinks for more than 30 domains.
+    max_spot_domain_pairs: int = 300_000
     # The number of domains is picked on a smaller sample, because that fits every number in turn.
     n_picking_spots: int = 3000
     # A component with fewer spots than this has no reliable mean.
