@@ -95,7 +95,7 @@ def read_table(path: Path, *choices: Sequence[str], default: Sequence[str] = ())
                 has_row_names = separator == "\t" and widths == {len(names) + 1}
                 return body(separator, [""] * has_row_names + names, line)
     for separator, rows in starts.items():
-        line = next((line for line, cells in rows.items() if len(cells) == len(default)), None)
+        line = next((line for line, cells in rows.items() if len(cells) == len(default)), 0)
         # A row that ends in no number is a header with other names, whose columns could be in any order.
         if line and np.isfinite(to_float(rows[line][-1])):
             return body(separator, default, line - 1)
