@@ -37,13 +37,12 @@ def tiled_fit(n_cells: int) -> AnnData:
         return entry[rows] if np.shape(entry)[:1] == (TILE_CELLS,) else entry
 
     fit = repeated(tile.uns["mogp"])
-    fit["config"]["n_spots"], fit["genes"]["total"] = len(rows), fit["genes"]["total"] * n_tiles
-    fit["spots"]["names"] = np.array([f"cell_{n}" for n in range(len(rows))], dtype=object)
+    fit["genes"]["total_count"] = fit["genes"]["total_count"] * n_tiles
+    fit["spots"]["name"] = np.array([f"cell_{n}" for n in range(len(rows))], dtype=object)
     fit["spots"]["position"] += shift / fit["frame"]["unit"]
-    fit["state"]["position_nd"] = fit["spots"]["position"]
     return AnnData(
         sp.vstack([tile.X] * n_tiles, format="csr"),
-        obs=tile.obs.iloc[rows].set_axis(fit["spots"]["names"]),
+        obs=tile.obs.iloc[rows].set_axis(fit["spots"]["name"]),
         var=tile.var,
         obsm={"spatial": tile.obsm["spatial"][rows] + shift, "X_mogp": tile.obsm["X_mogp"][rows]},
         uns={"mogp": fit},

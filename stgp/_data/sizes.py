@@ -28,6 +28,7 @@ class Sizes(NamedTuple):
 
     size_n: np.ndarray
     known_n: np.ndarray
+    total_n: np.ndarray | None = None  # the counts that the sizes were estimated from, if any
 
 
 def sizes_from_totals(total_n: np.ndarray, observed_share_n: np.ndarray | float, typical: float | None = None) -> Sizes:
@@ -37,7 +38,7 @@ def sizes_from_totals(total_n: np.ndarray, observed_share_n: np.ndarray | float,
     measured_n = share_n > 1e-9
     size_n = np.where(total_n > 0, total_n, _EMPTY_TOTAL) / np.where(measured_n, share_n, 1.0)
     size_n[~measured_n] = typical or (np.median(size_n[measured_n]) if measured_n.any() else 1.0)
-    return Sizes(size_n, measured_n & (total_n > 0))
+    return Sizes(size_n, measured_n & (total_n > 0), total_n)
 
 
 def sizes_from_column(

@@ -1,3 +1,4 @@
+from ._aggregate import aggregate as aggregate
 from ._calibration import calibration as calibration
 from ._effects import effects as effects
 from ._embedding import embedding as embedding

@@ -39,8 +39,8 @@ def denoise(
     Nothing. It writes:
 
     `layers["mogp_denoised"]`
-        Other genes keep their counts. It is dense, unless the counts are sparse and at most a tenth of the genes
-        are denoised.
+        Other genes keep their counts, brought to the same size factor, so the whole layer is on one scale. It is
+        dense, unless the counts are sparse and at most a tenth of the genes are denoised.
     `var["mogp_denoised"]`
         Which genes were denoised.
 
@@ -69,12 +69,12 @@ def denoise(
     for span, block in source.blocks():
         for part, values in fit.denoise(own[span], outputs[first], block[:, columns], source.mask.part(columns, span)):
             rows = slice(span.start + part.start, span.start + part.stop)
-            values = values * rescale_n[rows, None]
             if sparse:
-                parts.append(_with_columns(block[part], columns, denoised_p, values))
+                parts.append(_with_columns(block[part], columns, denoised_p, values) * rescale_n[rows, None])
             else:
                 block[part].toarray(out=dense[rows])
                 dense[rows, columns] = values
+                dense[rows] *= rescale_n[rows, None]
     result = sp.csr_matrix(sp.vstack(parts)) if sparse else dense
     annotate(adata, key, {"layers": {f"{key}_denoised": result}, "var": {f"{key}_denoised": denoised_p}})
 

@@ -39,6 +39,7 @@ def fit_mogp(
     n_blocks: int = 3,
     lipschitz: float | Literal["auto"] | None = "auto",
     tighter_bound: bool | None = None,
+    own_patterns: bool | None = None,
     gene_prior: str | None = None,
     max_epochs: int | None = None,
     device: str | torch.device = "auto",
@@ -88,6 +89,9 @@ def fit_mogp(
         The bound on each block's spectral norm: a positive number, `"auto"`, or `None` for no bound.
     tighter_bound
         Use the tighter variational bound. Joint form with the Gaussian likelihood only.
+    own_patterns
+        Give each gene a spatial part of its own where its counts show one, so that a pattern that no other gene
+        shares is kept. On by default, and for counts in the split form only.
     gene_prior
         A `varm` entry of features that set the prior mean of h, so that a gene with no observed entry is predicted.
     max_epochs
@@ -108,7 +112,7 @@ def fit_mogp(
     `None`, or the copy. It writes:
 
     `obsm["X_mogp"]`
-        Each spot's expression state. Distances are distances in log expression.
+        Each spot's expression state. Distances are distances in log expression, the genes' own parts left out.
     `obsm["X_mogp_spatial"]`
         Its part that is smooth in space.
     `obs["mogp_uncertainty"]`
@@ -117,6 +121,9 @@ def fit_mogp(
         q(h) of each gene; NaN for genes that were not fitted.
     `var["mogp_fitted"]`, `var["mogp_dispersion"]`, `var["mogp_zero_inflation"]`
         The dispersion is α in variance = μ + α μ², and is 0 where the likelihood has none.
+    `var["mogp_own_share"]`
+        With `own_patterns`: the share of the gene's fitted spatial pattern that no other gene shows, from 0 to 1.
+        It is near 0 also for a gene without a pattern.
     `uns["mogp"]`
         The whole fit, with `params`, `history`, and for the split form `length_scales` in the coordinates' unit.
 
@@ -154,12 +161,14 @@ def fit_mogp(
         "n_blocks": n_blocks,
         "lipschitz": lipschitz,
         "tighter_bound": tighter_bound,
+        "own_patterns": own_patterns,
         "gene_prior": gene_prior,
         "max_epochs": max_epochs,
         "device": str(on),
         "rng": seed,
     }
     check_options(params)
+    params["own_patterns"] = _can_have_own_patterns(params) if own_patterns is None else bool(own_patterns)
     fit, history = train_mogp(*read_inputs(adata, params, genes), on, progress)
     spots = fit.spot_results()
     results, gene_fingerprint = gene_results(fit, key_added, np.arange(adata.n_vars))
@@ -169,6 +178,10 @@ def fit_mogp(
         "fingerprints": {"spots": spots.uncertainty_n.copy(), "genes": gene_fingerprint},
     }
     return save_fit(adata, key_added, "mogp", record, results, copy=copy)
+
+
+def _can_have_own_patterns(options: dict[str, Any]) -> bool:
+    return options["embedding"] == "split" and options["likelihood"] != "gaussian"
 
 
 def check_options(options: dict[str, Any]) -> None:
@@ -189,6 +202,8 @@ def check_options(options: dict[str, Any]) -> None:
                 f"{name} belongs to embedding='joint'; the split form has an inducing point at every spot. "
                 "Leave it out, or pass embedding='joint'."
             )
+    if options["own_patterns"] and not _can_have_own_patterns(options):
+        raise ValueError("own_patterns=True needs counts and embedding='split'. Leave it out.")
     gaussian, size_factor = options["likelihood"] == "gaussian", options["size_factor"]
     if options["tighter_bound"] and not gaussian:
         raise ValueError("tighter_bound=True needs likelihood='gaussian'. Leave it out for counts.")

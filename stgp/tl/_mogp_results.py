@@ -21,4 +21,6 @@ def gene_results(fit: FittedMOGP, key: str, genes: np.ndarray) -> tuple[dict[str
         f"{key}_dispersion": per_gene(fit.dispersions())[genes],
         f"{key}_zero_inflation": per_gene(fit.dropout_rates())[genes],
     }
+    if (share_p := fit.own_shares()) is not None:
+        var[f"{key}_own_share"] = per_gene(share_p)[genes]
     return {"var": var, "varm": {f"{key}_latent": loc_pj[genes], f"{key}_latent_sd": sd_pj[genes]}}, loc_pj[:, 0].copy()

@@ -48,7 +48,8 @@ def predict_mogp(
     -------
     Places by genes. `X` is the expected value and `layers["sd"]` the posterior sd of the latent function (log
     expression, for counts). `layers["lower"]` and `layers["upper"]` bound the expected value, not a single
-    observation: for that see :func:`sample_mogp`. With the Gaussian likelihood there is `var["noise_sd"]` too.
+    observation: for that see :func:`sample_mogp`. Where the size factor is the spot's own total count, they allow
+    for that total's noise too. With the Gaussian likelihood there is `var["noise_sd"]` too.
 
     Examples
     --------

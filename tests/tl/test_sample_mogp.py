@@ -6,11 +6,11 @@ from stgp.tl import predict_mogp, sample_mogp
 
 
 def test_many_samples_are_drawn_in_batches(fitted, monkeypatch):
-    from stgp._fitted.mogp.predictive import Predictive
+    from stgp._core.models.split.sampling import SplitSampler
 
-    sizes, draw = [], Predictive.draw_eta
-    monkeypatch.setattr("stgp._fitted.mogp.model._SAMPLING_ENTRIES", 120 * 4 * 50)
-    monkeypatch.setattr(Predictive, "draw_eta", lambda *args: sizes.append(args[2]) or draw(*args))
+    sizes, draw = [], SplitSampler.__call__
+    monkeypatch.setattr("stgp._fitted.mogp.predictive._SAMPLING_ENTRIES", 120 * 4 * 50)
+    monkeypatch.setattr(SplitSampler, "__call__", lambda sampler, n: sizes.append(n) or draw(sampler, n))
     samples = sample_mogp(fitted, genes=["gene_0"], n_samples=420)
     assert sizes == [50] * 8 + [20]
     assert samples[-20:].mean() == pytest.approx(predict_mogp(fitted, genes=["gene_0"]).X.mean(), rel=0.1)

@@ -188,4 +188,6 @@ def correlations(pairs: PairSums, settings: SpatialTestSettings = _DEFAULTS) -> 
     """For each gene, the correlation of two spots in one tile, averaged over the finest scales."""
     product_sp, max_sp = pairs.product[: settings.n_scored_scales], pairs.max_product[: settings.n_scored_scales]
     each_sp = np.divide(product_sp, max_sp, out=np.zeros_like(product_sp), where=max_sp > 0)
-    return (each_sp.sum(0) / (max_sp > 0).sum(0).clip(1)).clip(-1, 1)
+    estimate_p = each_sp.sum(0) / (max_sp > 0).sum(0).clip(1)
+    # The estimate can pass 1, as for a marker of a shallow region. Bending it towards 1 keeps such genes in order.
+    return np.where(estimate_p > 0.9, 1 - 0.01 / (estimate_p.clip(0.9) - 0.8), estimate_p.clip(-1))

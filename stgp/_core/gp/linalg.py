@@ -1,6 +1,7 @@
-"""A Cholesky factor that survives near-singular matrices without asking the device how it went."""
+"""Linear algebra that never asks the device how it went."""
 
 import torch
+from torch.nn.functional import embedding_bag
 
 _JITTERS = (1e-6, 1e-4, 1e-2)
 
@@ -23,3 +24,8 @@ def cholesky(matrix_mm: torch.Tensor) -> torch.Tensor:
         jitter_mm = torch.where(failed[..., None, None] == 0, jitter * unit_mm, jitter_mm)
     factor_mm, failed = torch.linalg.cholesky_ex(matrix_mm + jitter_mm)
     return torch.where(failed[..., None, None] == 0, factor_mm, torch.nan)
+
+
+def weighted_rows(table_up: torch.Tensor, weights_mk: torch.Tensor, index_mk: torch.Tensor) -> torch.Tensor:
+    """For each m, the weighted sum of the table's rows at `index_mk`."""
+    return embedding_bag(index_mk, table_up.contiguous(), per_sample_weights=weights_mk.contiguous(), mode="sum")

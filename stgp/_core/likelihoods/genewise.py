@@ -46,6 +46,14 @@ class GeneLikelihood(nn.Module):
         """The probability of a dropout."""
         return self.gate_logit_p[genes].sigmoid() * (self.family == "zinb")
 
+    def dispersion(self, genes: Genes = ALL) -> torch.Tensor:
+        """α in the negative binomial's variance μ + α μ², or 0."""
+        return self.log_r(genes).neg().exp() * (self.family in ("zinb", "nb"))
+
+    def overdispersion(self, genes: Genes = ALL) -> torch.Tensor:
+        """φ in the counts' variance = mean + φ mean², dropouts included."""
+        return (self.dispersion(genes) + self.gate(genes)) / (1 - self.gate(genes)).clamp_min(1e-3)
+
     def baseline(self, design_nc: torch.Tensor, genes: Genes = ALL) -> torch.Tensor:
         """The part of η that is neither the GP nor the size factor."""
         return self.intercept_p[genes] + design_nc @ self.effects_pc[genes].T

@@ -28,7 +28,7 @@ class Posterior(Protocol):
     def moments(self, places: Places, genes: torch.Tensor) -> Moments: ...
 
     def draw(self, places: Places, genes: torch.Tensor, n_samples: int) -> torch.Tensor:
-        """Samples of f: samples by places by genes."""
+        """Samples of f, right for each place alone: samples by places by genes."""
 
     def spot_embeddings(self, spots: Places) -> tuple[torch.Tensor, torch.Tensor]:
         """Each fitted spot's state, and its part that is smooth in space.

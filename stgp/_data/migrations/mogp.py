@@ -16,6 +16,7 @@ def to_format_2(stored: Mapping[str, Any]) -> dict[str, Any]:
     for name in ("spatial_key", "likelihood", "library_offsets", "embedding"):
         record["params"][name] = np.asarray(stored["params"][name]).item()
     record["params"] |= {name: config[name] for name in ("n_latent", "kernel", "n_blocks", "lipschitz")}
+    record["params"]["own_patterns"] = False
     n_covariates = len(set(stored["params"]["covariates"]))
     record |= {
         "frame": {"centre": stored["frame"]["centre"], "unit": stored["frame"]["unit"]},

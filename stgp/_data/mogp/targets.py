@@ -14,7 +14,7 @@ from stgp._data.covariates import as_numbers, encode
 from stgp._data.lookup import UnknownNameError, positions
 from stgp._data.mogp.record import Layout
 from stgp._data.mogp.view import FitView
-from stgp._data.sizes import sizes_from_column
+from stgp._data.sizes import Sizes, sizes_from_column
 from stgp._data.source import Mask, Source
 from stgp._data.space import as_coordinates, get_coordinates, get_libraries
 
@@ -26,12 +26,14 @@ class Targets:
     places: Places
     design_nc: torch.Tensor
     offset_n: torch.Tensor
+    # The count that a size factor was estimated from; infinite where the size factor is given.
+    total_n: torch.Tensor
 
     def __len__(self) -> int:
         return len(self.places)
 
-    def __getitem__(self, rows: slice) -> "Targets":
-        return Targets(self.places[rows], self.design_nc[rows], self.offset_n[rows])
+    def __getitem__(self, rows: slice | torch.Tensor) -> "Targets":
+        return Targets(self.places[rows], self.design_nc[rows], self.offset_n[rows], self.total_n[rows])
 
 
 def read_targets(
@@ -57,22 +59,25 @@ def read_targets(
         raise ValueError(f"{name} holds no places.")
     library_n = _libraries(layout, at if is_adata else None, library, len(coordinates))
     places = Places(torch.from_numpy(layout.frame.apply(coordinates, library_n)), torch.from_numpy(library_n))
-    size_n = np.full(len(places), fixed_size or layout.median_size)
+    size_n, total_n = np.full(len(places), fixed_size or layout.median_size), None
     covariates_nc = np.zeros((len(places), layout.spots.covariates.shape[1]))
     if is_adata:
         covariates_nc = encode(layout.encoders, at, name)
-        size_n = _own_sizes(layout, at, name, layer) if fixed_size is None else size_n
-    return Targets(places, layout.design(covariates_nc, library_n), _offsets(layout, size_n))
+        if fixed_size is None:
+            size_n, _, total_n = _own_sizes(layout, at, name, layer)
+    return Targets(places, layout.design(covariates_nc, library_n), *_depths(layout, size_n, total_n))
 
 
 def fitted_targets(layout: Layout, spots: np.ndarray, size: float | None = None) -> Targets:
     size_n = layout.spots.size[spots] if size is None else np.full(len(spots), size)
     design_nc = layout.design(layout.spots.covariates[spots], layout.spots.library[spots])
-    return Targets(layout.places(spots), design_nc, _offsets(layout, size_n))
+    total_n = layout.spots.total[spots] if size is None and layout.size_rule.genes is not None else None
+    return Targets(layout.places(spots), design_nc, *_depths(layout, size_n, total_n))
 
 
-def _offsets(layout: Layout, size_n: np.ndarray) -> torch.Tensor:
-    return torch.tensor(np.log(size_n / layout.median_size), dtype=torch.float32)
+def _depths(layout: Layout, size_n: np.ndarray, total_n: np.ndarray | None) -> tuple[torch.Tensor, torch.Tensor]:
+    offset_n = torch.tensor(np.log(size_n / layout.median_size), dtype=torch.float32)
+    return offset_n, torch.full_like(offset_n, torch.inf) if total_n is None else torch.tensor(total_n).float()
 
 
 def _coordinates(at: Any, layout: Layout) -> np.ndarray:
@@ -129,14 +134,14 @@ def new_source(layout: Layout, new: AnnData, name: str, layer: str | None = None
     return Source(new, layer, Mask.read(new, observed), layout.counts)
 
 
-def _own_sizes(layout: Layout, new: AnnData, name: str, layer: str | None) -> np.ndarray:
+def _own_sizes(layout: Layout, new: AnnData, name: str, layer: str | None) -> Sizes:
     rule = layout.size_rule
     if rule.column is not None and (values := new.obs.get(rule.column)) is not None and _all_positive(values):
-        return sizes_from_column(new, rule.column, True, name).size_n
+        return sizes_from_column(new, rule.column, True, name)
     if rule.column is None and rule.genes is None:
-        return rule.typical(new.n_obs).size_n
+        return rule.typical(new.n_obs)
     remedy = "Choose genes with genes=." if name == "test" else "Or pass size_factor='median'."
-    return rule.read(new_source(layout, new, name, layer), name, remedy).size_n
+    return rule.read(new_source(layout, new, name, layer), name, remedy)
 
 
 def _all_positive(values: pd.Series) -> bool:

@@ -22,11 +22,10 @@ from stgp._fitted.schema import write_arrays
 
 # An entry's variance costs M² in the joint form, so a spot's mean sd is taken over a sample of the genes.
 _JOINT_UNCERTAINTY_ENTRIES = 2**19
-_SAMPLING_ENTRIES = 2**25
 
 
 class ExpressionEstimate(NamedTuple):
-    """Places by genes. `sd` is that of η, and the bounds are those of the expected value."""
+    """Places by genes. `sd` is that of η, at a known size factor, and the bounds are those of the expected value."""
 
     expected: np.ndarray
     sd: np.ndarray
@@ -62,17 +61,19 @@ class FittedMOGP:
                 record["nuggets"] = self.posterior.model.space.nugget().numpy()
         return record
 
-    def _predictive(self, outputs: np.ndarray) -> Predictive:
-        return Predictive(self.posterior, self.outputs, outputs)
+    def predictive(self, outputs: np.ndarray) -> Predictive:
+        return Predictive(self.posterior, self.layout, self.outputs, outputs)
 
     def predict(self, targets: Targets, outputs: np.ndarray, level: float = 0.9) -> ExpressionEstimate:
         with isolated():
             expected, sd, lower, upper = (torch.empty(len(targets), len(outputs)) for _ in range(4))
-            predictive, z = self._predictive(outputs), NormalDist().inv_cdf(0.5 + level / 2)
+            predictive, z = self.predictive(outputs), NormalDist().inv_cdf(0.5 + level / 2)
             for rows in predictive.blocks(len(targets)):
                 eta = predictive.moments(targets[rows])
                 expected[rows], sd[rows] = predictive.expected(eta.log_mean_exp), eta.variance.sqrt()
-                lower[rows], upper[rows] = (predictive.expected(eta.mean + side * sd[rows]) for side in (-z, z))
+                size_variance_n1 = predictive.size_variance(targets[rows])
+                centre_np, spread_np = eta.mean - size_variance_n1 / 2, (eta.variance + size_variance_n1).sqrt()
+                lower[rows], upper[rows] = (predictive.expected(centre_np + side * spread_np) for side in (-z, z))
         return ExpressionEstimate(expected.numpy(), sd.numpy(), lower.numpy(), upper.numpy())
 
     def denoise(
@@ -80,23 +81,27 @@ class FittedMOGP:
     ) -> Iterator[tuple[slice, np.ndarray]]:
         """Blocks of rows, and their expected values given also each entry's own count."""
         with isolated():
-            predictive = self._predictive(outputs)
+            predictive = self.predictive(outputs)
         for rows in predictive.blocks(len(targets)):
             y_np, observed_np = values_np[rows].toarray(), mask.patterns_up[mask.pattern_n[rows]]
             with isolated():
                 denoised_np = predictive.denoised(targets[rows], torch.from_numpy(y_np), torch.from_numpy(observed_np))
             yield rows, denoised_np.numpy()
 
-    def sample(self, targets: Targets, outputs: np.ndarray, n_samples: int, seed: int) -> np.ndarray:
-        """Observations: samples by places by genes."""
-        width = max(len(outputs), int(self.layout.params["n_latent"]))
+    def sample(self, targets: Targets, outputs: np.ndarray, n_samples: int, *, noise: bool, seed: int) -> np.ndarray:
+        """Observations, or without `noise` their expected values: samples by places by genes."""
         with isolated(seed):
-            predictive, samples_snp = self._predictive(outputs), torch.empty(n_samples, len(targets), len(outputs))
-            # A batch holds all places, so that a sample has one draw of the genes' parameters.
-            for batch_snp in samples_snp.split(max(1, _SAMPLING_ENTRIES // (len(targets) * width))):
-                eta_snp = predictive.draw_eta(targets, len(batch_snp))
-                for rows in predictive.blocks(len(targets), len(batch_snp)):
-                    batch_snp[:, rows] = predictive.observe(eta_snp[:, rows])
+            predictive, samples_snp = self.predictive(outputs), torch.empty(n_samples, len(targets), len(outputs))
+            first = 0
+            for eta_snp in predictive.joint_draws(targets, n_samples, regional_noise=noise):
+                batch_snp, first = samples_snp[first : first + len(eta_snp)], first + len(eta_snp)
+                # An observation is drawn given the spot's total, so only its expected value feels the total's error.
+                if not noise:
+                    variance_n1 = predictive.size_variance(targets)
+                    eta_snp += variance_n1.sqrt() * torch.randn(len(eta_snp), len(targets), 1) - variance_n1 / 2
+                finish = predictive.observe if noise else predictive.expected_of_draws
+                for rows in predictive.blocks(len(targets), len(eta_snp)):
+                    batch_snp[:, rows] = finish(eta_snp[:, rows])
         return samples_snp.numpy()
 
     def score(
@@ -105,7 +110,7 @@ class FittedMOGP:
         """Each entry's log predictive density and randomised PIT; NaN where it was not observed."""
         log_density_np, pit_np = (np.empty(values_np.shape, dtype=np.float32) for _ in range(2))
         with isolated(seed):
-            predictive = self._predictive(outputs)
+            predictive = self.predictive(outputs)
             for rows in predictive.blocks(len(targets), SCORING_DRAWS):
                 scores = predictive.score(targets[rows], torch.from_numpy(values_np[rows].toarray()))
                 observed_np = mask.patterns_up[mask.pattern_n[rows]]
@@ -113,9 +118,11 @@ class FittedMOGP:
         return log_density_np, pit_np
 
     def patterns(self, spots: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and variance of f at fitted spots: η without levels, covariates and size factors."""
+        """The mean and variance at fitted spots of the part of f that follows from the genes' latents."""
+        posterior = self.posterior
         with isolated():
-            moments = self.posterior.moments(self.layout.places(spots), torch.tensor(outputs))
+            shared_moments = posterior.shared_moments if isinstance(posterior, SplitPosterior) else posterior.moments
+            moments = shared_moments(self.layout.places(spots), torch.tensor(outputs))
         return moments.mean.numpy(), moments.variance.numpy()
 
     def gene_latents(self) -> tuple[np.ndarray, np.ndarray]:
@@ -124,8 +131,12 @@ class FittedMOGP:
         return loc_pj.numpy(), sd_pj.numpy()
 
     def dispersions(self) -> np.ndarray:
-        likelihood = self.posterior.likelihood
-        return (likelihood.log_r().neg().exp() * (likelihood.family in ("zinb", "nb"))).numpy()
+        return self.posterior.likelihood.dispersion().numpy()
+
+    def own_shares(self) -> np.ndarray | None:
+        """How much of each output's pattern no other gene shows, if the fit has own patterns."""
+        own = self.posterior.own if isinstance(self.posterior, SplitPosterior) else None
+        return None if own is None else own.share_p.numpy()
 
     def dropout_rates(self) -> np.ndarray:
         return self.posterior.likelihood.gate().numpy()
@@ -139,7 +150,7 @@ class FittedMOGP:
         if isinstance(self.posterior, JointModel):
             outputs = outputs[:: max(1, len(outputs) // max(32, _JOINT_UNCERTAINTY_ENTRIES // len(targets)))]
         with isolated():
-            predictive = self._predictive(outputs)
+            predictive = self.predictive(outputs)
             uncertainty_n = torch.cat([predictive.mean_sd(targets[rows]) for rows in predictive.blocks(len(targets))])
             results = uncertainty_n, *self.posterior.spot_embeddings(targets.places)
         if not all(part.isfinite().all() for part in results):

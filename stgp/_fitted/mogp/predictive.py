@@ -1,26 +1,31 @@
 """The posterior of η and of observations, for some genes and a block of places at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
 
 from stgp._core.likelihoods.distributions import MAX_LOG_MEAN
 from stgp._core.likelihoods.own_count import expected_given_count
+from stgp._core.likelihoods.regional import draw_regional_noise, regional_sd
 from stgp._core.models.posterior import Moments, Posterior
-from stgp._data.mogp.record import OutputTable
+from stgp._core.models.split.posterior import SplitPosterior
+from stgp._core.models.split.sampling import SplitSampler
+from stgp._data.mogp.record import Layout, OutputTable
 from stgp._data.mogp.targets import Targets
 
 SCORING_DRAWS = 64
 _BLOCK_ENTRIES = 2**20
 _BLOCK_PLACES = 8192
+_SAMPLING_ENTRIES = 2**24
 
 
 class Predictive:
     """η is the log mean of counts, or the mean of Gaussian values in the user's unit."""
 
-    def __init__(self, posterior: Posterior, table: OutputTable, outputs: np.ndarray) -> None:
+    def __init__(self, posterior: Posterior, layout: Layout, table: OutputTable, outputs: np.ndarray) -> None:
         self.posterior, self.likelihood = posterior, posterior.likelihood
         self.counts = self.likelihood.family != "gaussian"
         self.genes = torch.tensor(outputs)
@@ -30,6 +35,10 @@ class Predictive:
         )
         self.kept_p = 1 - self.likelihood.gate(self.genes).detach()
         self.noise_sd_p = self.likelihood.noise_sd(self.genes).detach() * self.scale_p
+        self.mean_count_p = torch.tensor(layout.genes.share[table.gene[outputs]], dtype=torch.float32)
+        self.mean_count_p *= float(np.median(layout.spots.total))
+        share_p = torch.tensor(layout.genes.share[table.gene], dtype=torch.float32)
+        self.total_overdispersion = share_p.square() @ self.likelihood.overdispersion().detach()
 
     def blocks(self, n_places: int, n_draws: int = 1) -> Iterator[slice]:
         step = max(1, min(_BLOCK_PLACES, _BLOCK_ENTRIES * min(n_draws, 4) // (len(self.genes) * n_draws)))
@@ -45,6 +54,11 @@ class Predictive:
             return Moments(f.mean + fixed_np, variance_np, f.log_mean_exp + fixed_np)
         mean_np = self.centre_p + self.scale_p * (f.mean + fixed_np)
         return Moments(mean_np, variance_np * self.scale_p.square(), mean_np)
+
+    def size_variance(self, targets: Targets) -> torch.Tensor:
+        """Of each log size factor, as a column. A total is a count too, and a noisy measure of the true depth."""
+        variance_n = 1 / targets.total_n.clamp_min(0.5) + self.total_overdispersion
+        return variance_n.where(targets.total_n.isfinite(), 0)[:, None]
 
     def mean_sd(self, targets: Targets) -> torch.Tensor:
         """The sd of η, averaged over genes."""
@@ -64,10 +78,28 @@ class Predictive:
         given = expected_np / self.kept_p, eta.variance.sqrt(), y_np
         return expected_given_count(self.likelihood, self.genes, *given).where(observed_np, expected_np)
 
-    def draw_eta(self, targets: Targets, n_samples: int) -> torch.Tensor:
-        """On the model's scale: Gaussian values are standardised."""
-        level_s1p = self.level_variance_p.sqrt() * torch.randn(n_samples, 1, len(self.genes))
-        return self.posterior.draw(targets.places, self.genes, n_samples) + self._fixed_effects(targets) + level_s1p
+    def _eta(self, f_snp: torch.Tensor, targets: Targets) -> torch.Tensor:
+        level_s1p = self.level_variance_p.sqrt() * torch.randn(len(f_snp), 1, len(self.genes))
+        return f_snp.add_(self._fixed_effects(targets)).add_(level_s1p)
+
+    def joint_draws(self, targets: Targets, n_samples: int, *, regional_noise: bool) -> Iterator[torch.Tensor]:
+        """Batches of draws of η over all the places. Gaussian values are standardised."""
+        posterior, places = self.posterior, targets.places
+        draw: Callable[[int], torch.Tensor] = partial(posterior.draw, places, self.genes)
+        width = len(self.genes)
+        if isinstance(posterior, SplitPosterior):
+            # A new place brings several neighbours' states with it.
+            width = max(width, posterior.config["n_latent"] * (1 if places.spot_n is not None else 8))
+            draw = SplitSampler(posterior, places, self.genes)
+        for samples in torch.arange(n_samples).split(max(1, _SAMPLING_ENTRIES // (len(targets) * width))):
+            eta_snp = self._eta(draw(len(samples)), targets)
+            if regional_noise and self.counts and places.spot_n is None and isinstance(posterior, SplitPosterior):
+                sd_p = regional_sd(self.mean_count_p, self.likelihood.overdispersion(self.genes))
+                eta_snp += draw_regional_noise(places, float(posterior.spacing), sd_p, len(samples))
+            yield eta_snp
+
+    def expected_of_draws(self, eta_snp: torch.Tensor) -> torch.Tensor:
+        return self.expected(eta_snp) if self.counts else self.centre_p + self.scale_p * eta_snp
 
     def observe(self, eta_snp: torch.Tensor) -> torch.Tensor:
         drawn_snp = self.likelihood(eta_snp, self.genes).sample()
@@ -79,7 +111,7 @@ class Predictive:
             eta = self.moments(targets)
             normal = torch.distributions.Normal(eta.mean, (eta.variance + self.noise_sd_p.square()).sqrt())
             return normal.log_prob(y_np), normal.cdf(y_np)
-        eta_snp = self.draw_eta(targets, SCORING_DRAWS)
+        eta_snp = self._eta(self.posterior.draw(targets.places, self.genes, SCORING_DRAWS), targets)
         log_density_np = self.likelihood(eta_snp, self.genes).log_prob(y_np).logsumexp(0) - math.log(SCORING_DRAWS)
         # The count's rank among the draws, with ties broken at random, is exactly uniform if the model is right.
         drawn_snp = self.observe(eta_snp)

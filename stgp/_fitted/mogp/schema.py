@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from stgp._core.gp.kriging import MIN_NUGGET
 from stgp._core.likelihoods.genewise import GeneLikelihood
 from stgp._core.models.joint.model import JointModel
+from stgp._core.models.own.patterns import OwnPatterns, SlidePatterns
 from stgp._core.models.split.posterior import SplitPosterior
 from stgp._data.mogp.record import Layout, OutputTable
 from stgp._fitted.schema import Schema, as_is, exp_of, inverse_exp_of, network_schema, read_arrays, sigmoid_of
@@ -60,7 +62,30 @@ def _split_schema(posterior: SplitPosterior) -> Schema:
             "copy_probability": sigmoid_of(mixture.copy_logit),
             "copy_slope_in_gaps": as_is(mixture.copy_slope_in_gaps),
         },
+        **({} if posterior.own is None else {"own_patterns": _own_schema(posterior.own)}),
     }
+
+
+def _own_schema(own: OwnPatterns) -> Schema:
+    slides = {
+        str(library): {
+            "tile_centre": as_is(slide.centre_td),
+            "output": as_is(slide.gene_o),
+            "fold_change": as_is(slide.fold_to),
+            "fold_change_sd": as_is(slide.fold_sd_to),
+        }
+        for library, slide in own.slides.items()
+    }
+    return {"share": as_is(own.share_p), "slides": slides}
+
+
+def _blank_own_patterns(arrays: Mapping[str, Any], n_genes: int, n_axes: int) -> OwnPatterns:
+    slides = {}
+    for library in sorted(map(int, arrays["slides"])):
+        n_tiles, n_own = np.shape(arrays["slides"][str(library)]["fold_change"])
+        tables = torch.empty(n_tiles, n_own), torch.empty(n_tiles, n_own)
+        slides[library] = SlidePatterns(torch.empty(n_tiles, n_axes), torch.empty(n_own, dtype=torch.int64), *tables)
+    return OwnPatterns(slides, torch.empty(n_genes))
 
 
 def _joint_schema(model: JointModel) -> Schema:
@@ -117,5 +142,7 @@ def read_posterior(layout: Layout, outputs: OutputTable, arrays: Mapping[str, An
         posterior.set_spots(torch.tensor(spots.position), torch.tensor(spots.library), layout.training_offsets())
         if outputs.features.shape[1]:
             posterior.model.genes.set_features(torch.tensor(outputs.features))
+        if params["own_patterns"]:
+            posterior.own = _blank_own_patterns(arrays["own_patterns"], len(outputs.gene), shared["n_axes"])
     read_arrays(posterior_schema(posterior), arrays)
     return posterior.eval().requires_grad_(False)

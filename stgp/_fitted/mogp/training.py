@@ -32,6 +32,7 @@ def train_mogp(
             data,
             params["likelihood"],
             **{name: params[name] for name in names},
+            **{} if is_joint else {"own_patterns": params["own_patterns"]},
             gene_features=_features(outputs),
             max_epochs=params["max_epochs"],
             device=device,

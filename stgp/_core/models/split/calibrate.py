@@ -3,9 +3,10 @@
 import torch
 
 from stgp._core.gp.field import site_precision, solve
+from stgp._core.gp.linalg import weighted_rows
 from stgp._core.gp.vecchia import NeighbourPrior
 from stgp._core.models.split.mixture import bounded_parameters, mixture_weights
-from stgp._core.models.split.posterior import SplitPosterior, States, gaussian_moments, weighted_rows
+from stgp._core.models.split.posterior import SplitPosterior, States, gaussian_moments
 from stgp._core.models.split.settings import SETTINGS
 from stgp._core.observations import Observations
 from stgp._core.places import Places

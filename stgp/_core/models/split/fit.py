@@ -7,6 +7,7 @@ import torch
 from stgp._core.gp.neighbours import earlier_neighbours
 from stgp._core.gp.vecchia import N_EARLIER_NEIGHBOURS, NeighbourPrior
 from stgp._core.models.completion import completed_start, needs_completion
+from stgp._core.models.own.fit import SharedFit, fit_own_patterns
 from stgp._core.models.split.blocks import Blocks
 from stgp._core.models.split.calibrate import fit_mixture, pick_held, without_spots
 from stgp._core.models.split.genes import GeneLatents
@@ -39,6 +40,7 @@ def fit_split(
     kernel: str | None,
     n_blocks: int,
     lipschitz: float | str | None,
+    own_patterns: bool,
     gene_features: torch.Tensor | None,
     max_epochs: int | None,
     device: torch.device,
@@ -89,6 +91,9 @@ def fit_split(
     _drop_idle_columns(posterior)
     if family != "gaussian":
         fit_mixture(posterior, data, blocks.order_n[held_n], cross_validated_nj)
+    if own_patterns:
+        shared = SharedFit(model.likelihood, posterior.loc_nj, posterior.sd_nj, *posterior.loadings)
+        posterior.own = fit_own_patterns(data, shared, shaped_the_states=True)
     return posterior, history
 
 

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.nn.functional import embedding_bag
 
-from stgp._core.gp.field import SpatialField
+from stgp._core.gp.kriging import SpatialKernels
+from stgp._core.gp.linalg import weighted_rows
 from stgp._core.gp.neighbours import SpotFinder
 from stgp._core.gp.vecchia import column_groups
 from stgp._core.likelihoods.distributions import MAX_LOG_MEAN
 from stgp._core.likelihoods.genewise import GeneLikelihood
+from stgp._core.models.own.patterns import OwnPatterns
 from stgp._core.models.posterior import Moments
 from stgp._core.models.split.mixture import MixtureWeights, NewPlaceMixture
 from stgp._core.models.split.model import SplitModel
@@ -51,6 +52,7 @@ class SplitPosterior(nn.Module):
         self.config = config
         self.model = SplitModel(**config)
         self.mixture = NewPlaceMixture()
+        self.own: OwnPatterns | None = None
         n_spots = config["n_spots"]
         self.register_buffer("position_nd", torch.zeros(n_spots, config["n_axes"]))
         self.register_buffer("library_n", torch.zeros(n_spots, dtype=torch.int64))
@@ -62,7 +64,9 @@ class SplitPosterior(nn.Module):
     def set_spots(self, position_nd: torch.Tensor, library_n: torch.Tensor, offset_n: torch.Tensor) -> None:
         self.position_nd, self.library_n, self.log_size_n = position_nd, library_n, offset_n.clamp_min(-5)
 
-    def append_genes(self, added: SplitModel) -> None:
+    def append_genes(self, added: SplitModel, own: OwnPatterns | None) -> None:
+        if self.own is not None and own is not None:
+            self.own = self.own.followed_by(own)
         for mine, theirs in zip(self.model.per_gene(), added.per_gene(), strict=True):
             mine.data = torch.cat([mine.data, theirs.data])
         self.config = self.config | {"n_genes": len(self.likelihood.intercept_p)}
@@ -84,10 +88,12 @@ class SplitPosterior(nn.Module):
     def spots(self) -> Places:
         return Places(self.position_nd, self.library_n)
 
-    @cached_property
-    def field(self) -> SpatialField:
-        """The prior of w over the fitted spots."""
-        return SpatialField.over(self.model.space, self.spots, self.loc_nj.shape[1])
+    @property
+    def group_j(self) -> torch.Tensor:
+        return column_groups(self.config["n_latent"], self.config["n_groups"])
+
+    def column_importance(self) -> torch.Tensor:
+        return self.loadings[0].square().sum(0) + 1e-12
 
     @cached_property
     @torch.no_grad()
@@ -117,21 +123,32 @@ class SplitPosterior(nn.Module):
     @torch.no_grad()
     def krige(self, places: Places, neighbours_mk: torch.Tensor, loc_nj: torch.Tensor | None = None) -> States:
         """w of a new spot at each place: the tissue as its neighbours tell it, and a part of its own."""
-        warped_mw = self.model.space.warp(places.position_nd, places.library_n)
-        weights_gmk, variance_gm = self.model.space.krige(
-            warped_mw, self._warped_nw, neighbours_mk, torch.get_num_threads()
-        )
+        states, variance_gm = self._krige(self.model.space, places, neighbours_mk, loc_nj)
+        nugget_g = self.model.space.nugget()
+        unknown_mg = ((variance_gm.T - nugget_g) / (1 - nugget_g).clamp_min(1e-3)).clamp(0, 1).square()
+        return States(states.loc_nj, states.variance_nj + unknown_mg[:, self.group_j] * self._excess_j)
+
+    @torch.no_grad()
+    def kriging_variance(self, places: Places, kernels: SpatialKernels) -> torch.Tensor:
+        """Under other length scales or nuggets than the fitted ones."""
+        neighbours_mk = self.finder.nearest(places.position_nd, places.library_n, SETTINGS.n_tissue)[0]
+        return self._krige(kernels, places, neighbours_mk)[0].variance_nj
+
+    def _krige(
+        self, kernels: SpatialKernels, places: Places, neighbours_mk: torch.Tensor, loc_nj: torch.Tensor | None = None
+    ) -> tuple[States, torch.Tensor]:
+        """The kriged states, and the variance that they would have if the neighbours' were known."""
+        warped_mw = kernels.warp(places.position_nd, places.library_n)
+        weights_gmk, variance_gm = kernels.krige(warped_mw, self._warped_nw, neighbours_mk, torch.get_num_threads())
         used_u, index_mk = neighbours_mk.clamp_min(0).unique(return_inverse=True)
         n_groups = len(weights_gmk)
         locs = (self.loc_nj if loc_nj is None else loc_nj)[used_u].tensor_split(n_groups, dim=1)
         variances = self.sd_nj[used_u].square().tensor_split(n_groups, dim=1)
         loc_mj = torch.cat([weighted_rows(*part, index_mk) for part in zip(locs, weights_gmk, strict=True)], dim=1)
         spreads = [weighted_rows(*part, index_mk) for part in zip(variances, weights_gmk.square(), strict=True)]
-        group_j, nugget_g = column_groups(loc_mj.shape[1], n_groups), self.model.space.nugget()
-        unknown_mj = ((variance_gm.T - nugget_g) / (1 - nugget_g).clamp_min(1e-3)).clamp(0, 1).square()[:, group_j]
-        return States(loc_mj, torch.cat(spreads, dim=1) + variance_gm.T[:, group_j] + unknown_mj * self._excess_j)
+        return States(loc_mj, torch.cat(spreads, dim=1) + variance_gm.T[:, self.group_j]), variance_gm
 
-    def _new(self, places: Places) -> tuple[States, torch.Tensor, MixtureWeights]:
+    def new_place_mixture(self, places: Places) -> tuple[States, torch.Tensor, MixtureWeights]:
         index_mk, distance_mk = self.finder.nearest(places.position_nd, places.library_n, SETTINGS.n_copied)
         kriged = self.krige(places, index_mk[:, : SETTINGS.n_kriged])
         index_mk = torch.where(index_mk < 0, index_mk[:, :1], index_mk)
@@ -139,10 +156,19 @@ class SplitPosterior(nn.Module):
 
     @torch.no_grad()
     def moments(self, places: Places, genes: torch.Tensor) -> Moments:
+        shared = self.shared_moments(places, genes)
+        return shared if self.own is None else self.own.add_moments(shared, places, genes)
+
+    def moments_given_states(self, loc_nj: torch.Tensor, variance_nj: torch.Tensor, genes: torch.Tensor) -> Moments:
+        return gaussian_moments(States(loc_nj, variance_nj), *(part[genes] for part in self.loadings))
+
+    @torch.no_grad()
+    def shared_moments(self, places: Places, genes: torch.Tensor) -> Moments:
+        """Without the genes' own patterns."""
         loadings = [part[genes] for part in self.loadings]
         if places.spot_n is not None:
             return gaussian_moments(self.states(places.spot_n), *loadings)
-        kriged, index_mk, weights = self._new(places)
+        kriged, index_mk, weights = self.new_place_mixture(places)
         result = gaussian_moments(kriged, *loadings)
         if self.likelihood.family == "gaussian":  # kriging is then the best that can be done
             return result
@@ -171,11 +197,11 @@ class SplitPosterior(nn.Module):
 
     @torch.no_grad()
     def draw(self, places: Places, genes: torch.Tensor, n_samples: int) -> torch.Tensor:
-        """A sample's loadings are shared by its places, and a place's state by its genes."""
+        """Each place's state is drawn on its own, which is enough for scores of single entries."""
         if places.spot_n is not None:
             loc, variance = self.states(places.spot_n)
         else:
-            (loc, variance), index_mk, weights = self._new(places)
+            (loc, variance), index_mk, weights = self.new_place_mixture(places)
             if self.likelihood.family != "gaussian":
                 chosen_sm = torch.multinomial(torch.column_stack(weights), n_samples, replacement=True).T
                 spot_sm = index_mk.T.gather(0, (chosen_sm - 1).clamp(0, SETTINGS.n_copied - 1)).long()
@@ -188,8 +214,13 @@ class SplitPosterior(nn.Module):
                 copied, kriged_sm1 = self.states(spot_sm), (chosen_sm == 0)[..., None]
                 loc, variance = loc.where(kriged_sm1, copied.loc_nj), variance.where(kriged_sm1, copied.variance_nj)
         w_smj = loc + variance.sqrt() * torch.randn(n_samples, len(places), loc.shape[-1])
+        return self.draw_given_states(w_smj, places, genes)
+
+    def draw_given_states(self, w_smj: torch.Tensor, places: Places, genes: torch.Tensor) -> torch.Tensor:
+        """A sample's loadings are shared by its places, and a place's state by its genes."""
         loading_pj, variance_pj = (part[genes] for part in self.loadings)
-        return w_smj @ (loading_pj + variance_pj.sqrt() * torch.randn(n_samples, *loading_pj.shape)).mT
+        f_smp = w_smj @ (loading_pj + variance_pj.sqrt() * torch.randn(len(w_smj), *loading_pj.shape)).mT
+        return f_smp if self.own is None else self.own.add_draws(f_smp, places, genes)
 
     @torch.no_grad()
     def spot_embeddings(self, spots: Places) -> tuple[torch.Tensor, torch.Tensor]:
@@ -209,10 +240,6 @@ class SplitPosterior(nn.Module):
         stretch_nk = (self._warped_nw[index_nk] - self._warped_nw[spots_n, None]).norm(dim=-1) / distance_nk
         usable = stretch_nk[(index_nk >= 0) & (distance_nk > 0)]
         return self.model.space.log_length_g.exp() / (usable.median() if len(usable) else 1.0)
-
-
-def weighted_rows(table_up: torch.Tensor, weights_mk: torch.Tensor, index_mk: torch.Tensor) -> torch.Tensor:
-    return embedding_bag(index_mk, table_up.contiguous(), per_sample_weights=weights_mk.contiguous(), mode="sum")
 
 
 def _mixable(moments: Moments) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

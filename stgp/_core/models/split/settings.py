@@ -46,6 +46,12 @@ class SplitSettings:
     n_anywhere: int = 512  # a sample that stands for a whole slide
     n_tissue: int = 32  # for the smooth part of the embedding, where there is no hole to cross
 
+    # Joint draws.
+    n_surrounding: int = 32  # spots around each asked one take part, since farther ones hardly matter
+    draw_tolerance: float = 0.02  # of the solver, far below a draw's own noise
+    max_group_solves: int = 16  # up to this many groups, the variances of their means are exact
+    unresolved_nugget_share: float = 0.9  # taken as tissue, without which sums over held-out patches are too sure
+
     # Fitting the mixture for new places.
     held_share: float = 0.12  # so few that the others' posterior hardly changes
     max_held: int = 800  # enough for seven parameters

@@ -1,0 +1,1 @@
+"""Each gene's own spatial pattern: what the shared columns of the split form leave over."""

@@ -1,0 +1,63 @@
+"""One round patch of tiles in which a gene is higher or lower, averaged over where it lies and how large it is.
+
+A Gaussian process shrinks a small, strong patch towards the flat tissue around it. This keeps its height and edge.
+"""
+
+import math
+
+import torch
+from torch.nn.functional import embedding_bag
+
+from stgp._core.models.own.diffuse import FoldChange, levelled
+from stgp._core.models.own.settings import SETTINGS
+from stgp._core.models.own.tiling import Tiling
+
+
+class FocalModel:
+    """A priori all patches are alike, and the fold change inside is exponential with mean one."""
+
+    def __init__(self, tiling: Tiling, device: torch.device) -> None:
+        self.sizes = [size for size in SETTINGS.patch_tiles if 4 * size <= len(tiling)]
+        self.nearest_tk = tiling.nearest(tiling.centre_td, self.sizes[-1])[0].to(device)
+        rings = zip([0, *self.sizes], self.sizes, strict=False)
+        self._rings = [self.nearest_tk[:, inner:outer].contiguous() for inner, outer in rings]
+
+    def _sums(self, values_tp: torch.Tensor) -> torch.Tensor:
+        """Over each patch: sizes by centres by genes."""
+        values_tp = values_tp.contiguous()
+        return torch.stack([embedding_bag(ring_tk, values_tp, mode="sum") for ring_tk in self._rings]).cumsum_(0)
+
+    def might_have_patch(self, counts_tp: torch.Tensor, expected_tp: torch.Tensor) -> torch.Tensor:
+        """A quick screen. The square root of a Poisson count has a variance of about a quarter."""
+        count_stp, expected_stp = (self._sums(part) for part in (counts_tp, levelled(counts_tp, expected_tp)))
+        difference_stp = count_stp.add_(0.25).sqrt_().sub_(expected_stp.add_(0.25).sqrt_())
+        return 4 * difference_stp.square_().amax((0, 1)) > SETTINGS.patch_screen
+
+    def fit(self, counts_tp: torch.Tensor, expected_tp: torch.Tensor) -> FoldChange:
+        expected_tp = levelled(counts_tp, expected_tp)
+        total_p, count_stp, expected_stp = counts_tp.sum(0), self._sums(counts_tp), self._sums(expected_tp)
+        level_stp = ((total_p - count_stp).clamp_min(0) + 1) / ((total_p - expected_stp).clamp_min(0) + 1)
+        # The gamma posterior of the fold change inside. In float64, since these terms cancel.
+        shape_stp, rate_stp = count_stp.double() + 1, (level_stp * expected_stp).double() + 1
+        log_factor_stp = shape_stp.lgamma() - shape_stp * rate_stp.log()
+        log_factor_stp += total_p * level_stp.double().log() + total_p - level_stp.double() * (total_p - expected_stp)
+        evidence_p = log_factor_stp.logsumexp((0, 1))
+        weight_stp = (log_factor_stp - evidence_p).clamp_min(-30).exp().float()
+        fold_stp = (shape_stp / rate_stp).float()
+        moments = []
+        for power, inside_stp in ((1, fold_stp), (2, fold_stp * (fold_stp + 1 / rate_stp.float()))):
+            outside_stp = weight_stp * level_stp**power
+            moments.append(outside_stp.sum((0, 1)) + self._spread(outside_stp * (inside_stp - 1)))
+        evidence_p = (evidence_p - math.log(len(self.sizes) * len(counts_tp))).float()
+        exists_p = torch.sigmoid(evidence_p + SETTINGS.patch_log_odds)
+        mean_tp, square_tp = (1 + exists_p * (moment_tp - 1) for moment_tp in moments)
+        mean_tp.clamp_min_(1e-3)
+        return FoldChange(mean_tp, square_tp.maximum(mean_tp.square()), evidence_p)
+
+    def _spread(self, values_stp: torch.Tensor) -> torch.Tensor:
+        """For each tile, the sum over the patches that hold it: the transpose of `_sums`."""
+        n_tiles = len(self.nearest_tk)
+        total_tp = torch.zeros_like(values_stp[0])
+        for ring_tk, outwards_tp in zip(self._rings, values_stp.flip(0).cumsum(0).flip(0), strict=True):
+            total_tp += values_stp.new_zeros(n_tiles, n_tiles).scatter_(1, ring_tk, 1.0).T @ outwards_tp
+        return total_tp

@@ -1,0 +1,39 @@
+"""The tuning of the genes' own patterns. Lengths are in units of the distance between tiles."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class OwnPatternSettings:
+    # Tiles.
+    min_tile_spots: int = 6  # fewer would cost more, and hold too few counts to tell anything
+    max_tiles: int = 1024  # on a slide; the cost grows with its square
+    min_tiles: int = 16  # with fewer, a pattern cannot be told from noise
+    outlier_ratio: float = 10.0  # one spot counts for at most this many times its expectation
+    outlier_floor: float = 3.0  # and this many counts more, so that rare genes are not cut
+
+    # The diffuse part: a Gaussian process.
+    diffuse_length: float = 3.0  # finer than most shared patterns, yet it pools dozens of tiles
+    diffuse_sds: tuple[float, ...] = (0.03, 0.05, 0.08, 0.12, 0.18, 0.27, 0.4, 0.6, 0.9)  # of log expression
+    diffuse_evidence: float = 3.0  # in nats; a gene without a pattern passes about once in a hundred
+    diffuse_steps: int = 12  # of conjugate gradients, after which the error is far below the posterior sd
+
+    # The focal part: round patches.
+    patch_tiles: tuple[int, ...] = (2, 4, 7, 11, 17, 26, 40, 64)  # each about a quarter wider than the last
+    max_patches: int = 4  # for a gene on a slide; the diffuse part takes any others
+    patch_log_odds: float = -2.0  # a priori, that a gene has a patch anywhere
+    patch_evidence: float = 1.0  # in nats, averaged over all patches; with less, the patch would hardly count
+    patch_screen: float = 13.0  # the squared z-score below which no patch reaches that evidence
+
+    # The share of a pattern that is the gene's own.
+    n_gene_folds: int = 8  # so that a pattern of two genes is seldom taken for that of one
+    faint_pattern: float = 0.08  # of the counts' noise variance, which a fit picks up; it keeps a flat gene near 0
+
+    # Prediction. These decide what a stored fit predicts, so changing one changes the format.
+    n_nearest_tiles: int = 6  # one ring around a place
+    blend_width: float = 0.45  # narrow enough to keep an edge, wide enough to hide the tiles
+    reach: float = 2.0  # into a gap, before the pattern fades
+    error_length: float = 2.0  # over which the errors of a pattern are correlated
+
+
+SETTINGS = OwnPatternSettings()

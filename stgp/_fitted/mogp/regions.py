@@ -1,0 +1,142 @@
+"""The mean expression of groups of places, with its uncertainty."""
+
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from stgp._core.analysis.misfit import corrected_for_misfit
+from stgp._core.models.split.posterior import SplitPosterior
+from stgp._core.models.split.sampling import variance_of_group_means
+from stgp._core.runtime import isolated
+from stgp._data.mogp.targets import Targets
+from stgp._data.source import Source
+from stgp._fitted.mogp.model import ExpressionEstimate, FittedMOGP
+from stgp._fitted.mogp.predictive import Predictive
+
+_N_DRAWS = 200
+# The places of a larger group differ so little in their common error that a sample of them shows it.
+_MAX_DRAWN_PLACES = 500
+_GENES_AT_ONCE = 512
+
+
+class MeasuredSpots(NamedTuple):
+    """The fitted spots' matrix, the genes' columns in it, and the spots at their own size factors."""
+
+    source: Source
+    columns: np.ndarray
+    targets: Targets
+
+
+def estimate_group_means(
+    fit: FittedMOGP,
+    targets: Targets,
+    group_n: np.ndarray,
+    outputs: np.ndarray,
+    measured: MeasuredSpots | None,
+    *,
+    level: float,
+    seed: int,
+) -> ExpressionEstimate:
+    """Groups by genes. `targets` are at the median size factor, and a place of group −1 is left out."""
+    grouped = torch.from_numpy(np.flatnonzero(group_n >= 0))
+    targets, groups = targets[grouped], torch.from_numpy(group_n)[grouped]
+    with isolated(seed):
+        predictive = fit.predictive(outputs)
+        mean_gp = _mean_over_groups(predictive, targets, groups)
+        if isinstance(fit.posterior, SplitPosterior) and targets.places.spot_n is not None:
+            variance_gp = variance_of_group_means(fit.posterior, targets.places, groups, predictive.genes)
+            variance_gp = (variance_gp + predictive.level_variance_p).double()
+            variance_gp = variance_gp.expm1() * mean_gp**2 if predictive.counts else variance_gp * predictive.scale_p**2
+        else:
+            parts = (outputs[first : first + _GENES_AT_ONCE] for first in range(0, len(outputs), _GENES_AT_ONCE))
+            variance_gp = torch.cat([_drawn_variance(fit.predictive(part), targets, groups) for part in parts], dim=1)
+            variance_gp *= mean_gp**2 if predictive.counts else 1
+        mean, variance = mean_gp.numpy(), variance_gp.numpy()
+        centre = mean
+        if measured is not None:
+            observed, observed_variance = _observed_means(predictive, measured, group_n, mean)
+            unit = mean if predictive.counts else np.broadcast_to(predictive.scale_p.numpy(), mean.shape)
+            has_data = np.isfinite(observed)
+            centre, variance = mean.copy(), variance.copy()
+            centre[has_data], variance[has_data] = corrected_for_misfit(
+                *(part[has_data] for part in (mean, variance, observed, observed_variance, unit))
+            )
+    return _interval(mean, centre, variance, predictive.counts, level)
+
+
+def _mean_over_groups(predictive: Predictive, targets: Targets, group_n: torch.Tensor) -> torch.Tensor:
+    size_g = group_n.bincount()
+    total_gp = torch.zeros(len(size_g), len(predictive.genes), dtype=torch.float64)
+    for rows in predictive.blocks(len(targets)):
+        total_gp.index_add_(
+            0, group_n[rows], predictive.expected(predictive.moments(targets[rows]).log_mean_exp).double()
+        )
+    return total_gp / size_g[:, None]
+
+
+def _drawn_variance(predictive: Predictive, targets: Targets, group_n: torch.Tensor) -> torch.Tensor:
+    """Of each group's mean over joint draws; for counts, relative to its square."""
+    order_n = torch.randperm(len(group_n))
+    order_n = order_n[group_n[order_n].argsort(stable=True)]
+    size_g = group_n.bincount()
+    rank_n = torch.arange(len(order_n)) - (size_g.cumsum(0) - size_g)[group_n[order_n]]
+    drawn = order_n[rank_n < _MAX_DRAWN_PLACES]
+    moments_2gp = torch.zeros(2, len(size_g), len(predictive.genes), dtype=torch.float64)
+    for eta_snp in predictive.joint_draws(targets[drawn], _N_DRAWS, regional_noise=True):
+        total_sgp = torch.zeros(len(eta_snp), *moments_2gp.shape[1:])
+        total_sgp.index_add_(1, group_n[drawn], predictive.expected_of_draws(eta_snp))
+        mean_sgp = total_sgp.double() / size_g.clamp_max(_MAX_DRAWN_PLACES)[:, None]
+        moments_2gp += torch.stack([mean_sgp.sum(0), mean_sgp.square().sum(0)]) / _N_DRAWS
+    variance_gp = (moments_2gp[1] - moments_2gp[0].square()).clamp_min(0)
+    return variance_gp / moments_2gp[0].square() if predictive.counts else variance_gp
+
+
+def _observed_means(
+    predictive: Predictive, measured: MeasuredSpots, group_n: np.ndarray, mean_gp: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each group's fitted mean moved by its residuals, and that estimate's variance; NaN where nothing was measured."""
+    source, columns, targets = measured
+    # The last row gathers the spots that are in no group.
+    sums_3gp = torch.zeros(3, len(mean_gp) + 1, len(columns), dtype=torch.float64)
+    row_n = torch.from_numpy(np.where(group_n >= 0, group_n, len(mean_gp)))
+    overdispersion_p = predictive.likelihood.overdispersion(predictive.genes)
+    for span, block in source.blocks():
+        values_np, mask = block[:, columns], source.mask.part(columns, span)
+        for rows in predictive.blocks(block.shape[0]):
+            expected_np = predictive.expected(predictive.moments(targets[span][rows]).log_mean_exp)
+            y_np, observed_np = map(
+                torch.from_numpy, (values_np[rows].toarray(), mask.patterns_up[mask.pattern_n[rows]])
+            )
+            third_np = (
+                expected_np * (1 + overdispersion_p * expected_np) if predictive.counts else torch.ones_like(y_np)
+            )
+            sums_3gp.index_add_(
+                1, row_n[span][rows], (torch.stack([y_np, expected_np, third_np]) * observed_np).double()
+            )
+    total_gp, expected_gp, third_gp = sums_3gp[:, :-1].numpy()
+    if not predictive.counts:
+        n_observed_gp = np.where(third_gp > 0, third_gp, np.nan)
+        return mean_gp + (total_gp - expected_gp) / n_observed_gp, predictive.noise_sd_p.numpy() ** 2 / n_observed_gp
+    expected_gp = np.where(expected_gp > 1e-6, expected_gp, np.nan)
+    # Half a count keeps a group without any from claiming a mean of exactly zero.
+    ratio_gp = (total_gp + 0.5) / (expected_gp + 0.5)
+    # The variance of counts follows their true mean, which lies between the fitted and the observed one.
+    return mean_gp * ratio_gp, third_gp * (1 + ratio_gp) / 2 * (mean_gp / expected_gp) ** 2
+
+
+def _interval(
+    mean: np.ndarray, centre: np.ndarray, variance: np.ndarray, counts: bool, level: float
+) -> ExpressionEstimate:
+    """The interval about `centre`, log-normal for counts, and stretched where needed to hold the fitted mean."""
+    z = NormalDist().inv_cdf(0.5 + level / 2)
+    if counts:
+        sd = np.sqrt(np.log1p(variance / centre**2))
+        lower, upper = (centre * np.exp(side * sd - sd**2 / 2) for side in (-z, z))
+        error = np.hypot(sd, np.log(centre / mean))
+    else:
+        lower, upper = (centre + side * np.sqrt(variance) for side in (-z, z))
+        error = np.sqrt(variance + (centre - mean) ** 2)
+    parts = mean, error, np.minimum(lower, mean), np.maximum(upper, mean)
+    return ExpressionEstimate(*(part.astype(np.float32) for part in parts))

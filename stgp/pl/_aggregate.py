@@ -1,0 +1,98 @@
+from collections.abc import Iterable
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+
+from stgp._data.matrix import check_anndata
+from stgp._data.mogp.genes import chosen_genes
+from stgp._data.options import check_count
+from stgp.pl._colours import Scale, as_text
+from stgp.pl._figure import one_panel, returned
+
+_MAX_GENES, _MAX_GROUPS = 24, 500
+
+
+def aggregate(
+    result: AnnData, genes: str | Iterable[str] | None = None, *, ncols: int = 4, ax: Axes | None = None
+) -> Axes | np.ndarray:
+    """Plot each group's mean expression with its interval, a panel for each gene.
+
+    With several columns in `by`, the last runs along the axis and the others are told apart by colour.
+
+    Parameters
+    ----------
+    result
+        From :func:`stgp.tl.aggregate`, with at most 500 groups.
+    genes
+        One gene or up to 24. By default all of the result's.
+    ncols
+        The most panels in a row.
+    ax
+        Where to draw a single gene.
+
+    Returns
+    -------
+    The Axes of a single gene, or an array with one for each gene.
+
+    Examples
+    --------
+    >>> import stgp
+    >>> adata = stgp.datasets.simulate(300, 30)
+    >>> stgp.tl.fit_mogp(adata, progress=False)
+    >>> means = stgp.tl.aggregate(adata, "domain")
+    >>> stgp.pl.aggregate(means, ["gene_0", "gene_1"]).shape
+    (2,)
+    """
+    check_anndata(result, "result")
+    check_count("ncols", ncols)
+    if "aggregate" not in result.uns:
+        raise ValueError("This plot takes what stgp.tl.aggregate returns, not the fitted object. Run that first.")
+    columns = chosen_genes(result, "all" if genes is None else genes)
+    if len(columns) > _MAX_GENES:
+        raise ValueError(f"One figure holds up to {_MAX_GENES} genes, not {len(columns)}. Name fewer with genes=.")
+    if not 0 < result.n_obs <= _MAX_GROUPS:
+        raise ValueError(f"The plot shows 1 to {_MAX_GROUPS} groups, not {result.n_obs}. Subset the result.")
+    if ax is not None and len(columns) > 1:
+        raise ValueError(f"ax holds one panel, and this plot has {len(columns)}. Leave ax out, or name one gene.")
+
+    described = result.uns["aggregate"]
+    *others, along = map(str, described["by"])
+    ticks = pd.Categorical(result.obs[along]).remove_unused_categories()
+    hue = (
+        result.obs[(others or [along])[0]] if len(others) < 2 else result.obs[others].astype(str).agg(", ".join, axis=1)
+    )
+    code_g, scale = Scale.of_column(hue, ", ".join(others or [along]), result.uns)
+    rank_g = np.unique(code_g, return_inverse=True)[1] if others else np.zeros(result.n_obs)
+    x_g = ticks.codes + 0.7 * ((rank_g + 0.5) / (rank_g.max() + 1) - 0.5)
+    labels = [as_text(label) for label in ticks.categories]
+    colours = scale.cmap(scale.norm(code_g))
+
+    axes = [ax] if ax is not None else _panels(len(columns), ncols, len(labels), int(rank_g.max()) + 1)
+    unit = "counts at median depth" if described["depth_normalised"] else "counts" if described["counts"] else "value"
+    for k, (panel, column) in enumerate(zip(axes, columns, strict=True)):
+        lower_g, upper_g = (result.layers[side][:, column] for side in ("lower", "upper"))
+        one_panel(panel).vlines(x_g, lower_g, upper_g, colors=colours)
+        panel.scatter(x_g, result.X[:, column], c=colours, s=18 if result.n_obs < 30 else 8, zorder=3)
+        panel.set_xticks(range(len(labels)), labels)
+        if max(map(len, labels)) > 2:
+            plt.setp(panel.get_xticklabels(), rotation=45, ha="right", rotation_mode="anchor")
+        panel.set(xlim=(-0.6, len(labels) - 0.4), xlabel=as_text(along))
+        panel.set_title(as_text(result.var_names[column]), fontsize="medium")
+        if described["counts"]:
+            panel.set_ylim(0, 1.06 * upper_g.max())
+        if k % ncols == 0:
+            panel.set_ylabel(f"mean {unit}\nwith {100 * described['level']:g}% interval")
+    if others:
+        scale.explain(ScalarMappable(), axes, beside=axes[min(ncols, len(axes)) - 1])
+    return returned(np.array(axes, dtype=object))
+
+
+def _panels(n_genes: int, ncols: int, n_ticks: int, n_colours: int) -> list[Axes]:
+    n_columns, width = min(ncols, n_genes), float(np.clip(0.9 + n_ticks * (0.2 + 0.05 * n_colours), 2.2, 12))
+    n_rows = -(-n_genes // n_columns)
+    figure = plt.figure(figsize=(n_columns * width + 0.5 + 1.3 * (n_colours > 1), 2.9 * n_rows), layout="constrained")
+    return [figure.add_subplot(n_rows, n_columns, k + 1) for k in range(n_genes)]

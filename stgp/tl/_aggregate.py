@@ -1,0 +1,124 @@
+import warnings
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from stgp._data.groups import read_groups
+from stgp._data.matrix import check_anndata
+from stgp._data.memory import check_memory
+from stgp._data.mogp.genes import GeneChoice
+from stgp._data.mogp.targets import read_targets
+from stgp._data.mogp.view import FitView
+from stgp._data.options import Seed, as_seed, check_level
+from stgp._fitted.mogp.model import FittedMOGP
+from stgp._fitted.mogp.regions import MeasuredSpots, estimate_group_means
+
+_MAX_GROUPS = 100_000
+# For each group and gene, in float64.
+_WORKING_COPIES = 16
+
+
+def aggregate(
+    adata: AnnData,
+    by: str | Iterable[str],
+    *,
+    at: AnnData | None = None,
+    genes: GeneChoice = None,
+    level: float = 0.9,
+    layer: str | None = None,
+    rng: Seed = 0,
+    key: str = "mogp",
+) -> AnnData:
+    """Estimate the mean expression of each region, domain or cell type, with an interval.
+
+    The interval allows for errors that the spots of a group share. At fitted spots it also widens where the group's
+    own counts show that the fit has smoothed too much. It is about these spots on these slides: whether two groups
+    differ by more than any two regions would, or across patients, is a question for :func:`compare`.
+
+    Parameters
+    ----------
+    adata
+        Fitted by :func:`fit_mogp`.
+    by
+        A column of `obs`, or several, such as slide and domain. Spots that lack a label are left out. At most
+        100,000 groups.
+    at
+        New places, as in :func:`predict_mogp`, whose `obs` then holds `by`. Their counts are not read.
+    genes
+        By default every fitted gene.
+    level
+        The probability in the credible interval.
+    layer
+        Where the counts are now. By default `X` or any layer that still holds what was fitted; if none does, the
+        interval is the fit's alone, with a warning.
+    rng
+        The seed of the draws that are used with `at`, and for the joint form.
+    key
+        The fit's `key_added`.
+
+    Returns
+    -------
+    Groups by genes. `X` is the mean over each group's spots of the expected count at the median size factor, and
+    `layers["lower"]` and `layers["upper"]` bound the true mean. As in :func:`predict_mogp`, `layers["sd"]` is on
+    the log scale for counts: 0.1 means about ±10%. `obs` has the columns of `by`, and `n_spots`.
+
+    Examples
+    --------
+    >>> import stgp
+    >>> adata = stgp.datasets.simulate(300, 30)
+    >>> stgp.tl.fit_mogp(adata, progress=False)
+    >>> means = stgp.tl.aggregate(adata, "domain", genes=["gene_0", "gene_1"])
+    >>> means.shape, int(means.obs["n_spots"].sum())
+    ((5, 2), 300)
+    """
+    check_level(level)
+    view, seed = FitView(adata, key), as_seed(rng)
+    if at is not None:
+        check_anndata(at, "at")
+        if layer is not None:
+            raise ValueError("layer= is for the fitted spots: the counts of at are not read. Leave it out.")
+    spots = adata if at is None else at
+    group_n, obs = read_groups(spots, by, "adata" if at is None else "at")
+    if len(obs) > _MAX_GROUPS:
+        raise ValueError(f"by has {len(obs):,} groups, past the limit of {_MAX_GROUPS:,}. For spots, use predict_mogp.")
+    if "n_spots" in obs:
+        raise ValueError("by='n_spots' has the name of a column of the result. Rename it.")
+    columns, outputs = view.fitted(genes)
+    remedy = "Ask for fewer genes with genes=, or for fewer groups."
+    check_memory((len(obs), len(outputs)), remedy, itemsize=8 * _WORKING_COPIES)
+    targets = read_targets(view, at, size_factor="median")
+    measured = _measured_spots(view, columns, layer) if at is None else None
+    found = estimate_group_means(FittedMOGP.load(view), targets, group_n, outputs, measured, level=level, seed=seed)
+    uns = {"by": np.array(obs.columns, dtype=object), "level": float(level), "counts": view.layout.counts}
+    uns["depth_normalised"] = view.layout.counts and "size_factor" in view.layout.params
+    return AnnData(
+        found.expected,
+        obs=obs.assign(n_spots=np.bincount(group_n[group_n >= 0])),
+        var=pd.DataFrame(index=adata.var_names[columns]),
+        layers={"sd": found.sd, "lower": found.lower, "upper": found.upper},
+        uns={"aggregate": uns, **_palettes(spots, obs)},
+    )
+
+
+def _measured_spots(view: FitView, columns: np.ndarray, layer: str | None) -> MeasuredSpots | None:
+    if (source := view.find_source(layer)) is not None:
+        return MeasuredSpots(source, columns, read_targets(view, None))
+    warnings.warn(
+        "Neither adata.X nor a layer still holds the values that were fitted, so the intervals cannot allow for "
+        "misfit, and are too narrow for large groups. Keep the raw counts in a layer before normalising.",
+        UserWarning,
+        stacklevel=3,
+    )
+    return None
+
+
+def _palettes(spots: AnnData, groups: pd.DataFrame) -> dict[str, np.ndarray]:
+    """scanpy's colours for the labels that occur, so that plots of the result agree with the maps."""
+    palettes = {}
+    for name in groups:
+        levels, colours = pd.Categorical(spots.obs[name]).categories.map(str), spots.uns.get(f"{name}_colors", ())
+        if len(colours) >= len(levels) and ((found := levels.get_indexer(groups[name].cat.categories)) >= 0).all():
+            palettes[f"{name}_colors"] = np.asarray(colours)[found]
+    return palettes
