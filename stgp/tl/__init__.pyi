@@ -1,5 +1,6 @@
 from ._add_genes import add_genes as add_genes
 from ._aggregate import aggregate as aggregate
+from ._compare import compare as compare
 from ._denoise import denoise as denoise
 from ._dgp_effects import dgp_effects as dgp_effects
 from ._domains import domains as domains

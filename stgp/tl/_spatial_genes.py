@@ -11,6 +11,7 @@ from stgp._core.analysis.autocorrelation import (
     information,
     p_values,
 )
+from stgp._core.analysis.covariate_terms import covariate_terms
 from stgp._core.analysis.tiles import tile
 from stgp._data.mogp.genes import GeneChoice, chosen_genes
 from stgp._data.mogp.inputs import usable_genes
@@ -19,7 +20,6 @@ from stgp._data.source import Source
 from stgp._data.store import annotate
 
 _MIN_SPOTS = 8
-_MAX_PRODUCTS = 45
 _MIN_CANDIDATES, _MAX_CANDIDATES, _ROUNDS = 20, 300, 2
 
 
@@ -113,7 +113,7 @@ class _Slides:
         for rows, depth_n, (tile_n, n_halvings), values_np in zip(
             self.rows, self.depths, self.tiles, values, strict=True
         ):
-            terms_nc = _terms(self.view.layout.spots.covariates[self.view.spots[rows]])
+            terms_nc = covariate_terms(self.view.layout.spots.covariates[self.view.spots[rows]])
             used_u, pattern_n = np.unique(mask.pattern_n[rows], return_inverse=True)
             alike: dict[bytes, list[int]] = {}
             for column, seen_u in enumerate(mask.patterns_up[np.ix_(used_u, genes)].T):
@@ -126,22 +126,6 @@ class _Slides:
                 test = PairTest(NullModel(size_n[rows[seen]], depth_n[seen], terms_nc[seen], tile_n[seen], n_halvings))
                 total[..., columns] += test(part_np if len(seen) == len(rows) else part_np[seen])
         return PairSums(*total)
-
-
-def _terms(covariates_nc: np.ndarray) -> np.ndarray:
-    """An intercept, covariates, splines and products: their span comes close to the model's exp(Σ βx)."""
-    from sklearn.preprocessing import SplineTransformer
-
-    columns = [column.astype(np.float64) for column in covariates_nc.T if np.ptp(column) > 0]
-    columns = [(column - column.mean()) / column.std() for column in columns]
-    terms = [np.ones(len(covariates_nc)), *columns]
-    if len(columns) * (len(columns) - 1) // 2 <= _MAX_PRODUCTS:
-        terms += [first * second for k, first in enumerate(columns) for second in columns[:k]]
-    for column in columns:
-        if len(distinct := np.unique(column)) > 2:
-            knots = np.quantile(distinct, np.linspace(0, 1, 4))
-            terms += list(SplineTransformer(knots=knots[:, None]).fit_transform(column[:, None]).T)
-    return np.column_stack(terms)
 
 
 def _steady_sizes(slides: _Slides, total_p: np.ndarray) -> np.ndarray | None:

@@ -1,0 +1,1 @@
+"""Differential expression: against the spatial background of a slide, or between biological replicates."""

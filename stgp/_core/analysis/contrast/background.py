@@ -1,0 +1,155 @@
+"""A gene's spatial background over tiles, in an eigenbasis that all genes share.
+
+Tile values are scaled by the root of the tile's mass, so that their noise is alike. In the eigenbasis of the scaled
+exponential kernel, each candidate background plus noise is a diagonal covariance: its spectrum. Generalised least
+squares and the restricted likelihood (REML) of every candidate and gene are then matrix products.
+
+Axes: t tiles, k eigenvectors, m candidate backgrounds, q regressors, p genes.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy.linalg import eigh
+from scipy.spatial.distance import cdist
+
+from stgp._core.analysis.contrast.design import orthonormal_basis
+from stgp._core.analysis.contrast.settings import ContrastSettings
+
+_PRIOR_ROUNDS = 10
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """Means over each tile's spots. Positions are in units of their sd, which is also the kernel's length."""
+
+    x_t: np.ndarray
+    mass_t: np.ndarray
+    position_td: np.ndarray
+    squared_radius_t: np.ndarray
+    slide_t: np.ndarray
+    covariates_tc: np.ndarray
+
+    def rows(self, rows: np.ndarray) -> Self:
+        return type(self)(*(values[rows] for values in vars(self).values()))
+
+
+class Basis:
+    """Eigenvectors that are orthogonal to the slides' levels and the covariates, which thereby drop out."""
+
+    def __init__(self, tiles: Tiles, settings: ContrastSettings) -> None:
+        self.root_mass_t = np.sqrt(tiles.mass_t / tiles.mass_t.mean())
+        self.x_t = tiles.x_t - np.average(tiles.x_t, weights=tiles.mass_t)
+        levels_tl = tiles.slide_t[:, None] == np.unique(tiles.slide_t)
+        fixed_tc = orthonormal_basis(self.root_mass_t[:, None] * np.column_stack([levels_tl, tiles.covariates_tc]))
+        # With the radii, this is close to the kernel's mean over the two tiles, and still positive definite.
+        squared_tt = cdist(tiles.position_td, tiles.position_td, "sqeuclidean")
+        kernel_tt = np.exp(-np.sqrt(squared_tt + tiles.squared_radius_t + tiles.squared_radius_t[:, None]))
+        kernel_tt *= (tiles.slide_t[:, None] == tiles.slide_t) * np.outer(self.root_mass_t, self.root_mass_t)
+        kernel_tt -= fixed_tc @ (fixed_tc.T @ kernel_tt)
+        # The fixed directions get the eigenvalue −1, which sorts them out.
+        kernel_tt -= (kernel_tt @ fixed_tc + fixed_tc) @ fixed_tc.T
+        value_k, vectors_tk = eigh(kernel_tt, driver="evd", overwrite_a=True)
+        self.vectors_tk = np.ascontiguousarray(vectors_tk[:, fixed_tc.shape[1] :])
+        self.spectra_mk = _spectra(value_k[fixed_tc.shape[1] :], settings)
+        self.x_k = self.project(self.x_t[:, None])[:, 0]
+
+    def project(self, values_tp: np.ndarray) -> np.ndarray:
+        return self.vectors_tk.T @ (self.root_mass_t[:, None] * values_tp)
+
+    def tile_weights(self, weight_kp: np.ndarray) -> np.ndarray:
+        """The weights on tile values that give the same sum as these on their projection."""
+        return self.root_mass_t[:, None] * (self.vectors_tk @ weight_kp)
+
+
+def _spectra(value_k: np.ndarray, settings: ContrastSettings) -> np.ndarray:
+    """Noise plus Matérn backgrounds of smoothness 1, one as long as the slide and one shorter."""
+    value_k = np.maximum(value_k, 1e-12)
+    # In two dimensions the exponential kernel's eigenvalues fall as (1 + frequency²) to the power −3/2.
+    squared_frequency_k = (value_k / value_k.max(initial=0)) ** (-2 / 3)
+    shapes = [
+        squared_frequency_k**-2 + share * ((squared_frequency_k + cutoff) / (1 + cutoff)) ** -2
+        for cutoff, share in settings.short_ranges
+    ]
+    return np.array([1 + amplitude * shape_k for amplitude in np.geomspace(*settings.amplitudes) for shape_k in shapes])
+
+
+class BackgroundFit(NamedTuple):
+    likelihood_mp: np.ndarray
+    noise_mp: np.ndarray
+    coefficients_mqp: np.ndarray
+
+    def posterior(self, prior_m: np.ndarray | float = 1.0) -> np.ndarray:
+        joint_mp = self.likelihood_mp * np.reshape(prior_m, (-1, 1))
+        return joint_mp / joint_mp.sum(0)
+
+    def empirical_prior(self, flat_share: float) -> np.ndarray:
+        """How common each background is among these genes, by EM."""
+        prior_m = np.ones(len(self.likelihood_mp))
+        for _ in range(_PRIOR_ROUNDS):
+            prior_m = self.posterior(prior_m).mean(1) + flat_share / len(prior_m)
+        return prior_m
+
+
+class Variance(NamedTuple):
+    variance_p: np.ndarray
+    dof_p: np.ndarray
+    coefficients_qp: np.ndarray
+
+
+class Regression:
+    """Generalised least squares on the design and on further regressors, under every candidate background."""
+
+    def __init__(self, basis: Basis, regressors_kq: np.ndarray, settings: ContrastSettings) -> None:
+        self.basis, self.settings = basis, settings
+        self.design_kq = np.column_stack([basis.x_k, regressors_kq])
+        self.dof = len(self.design_kq) - self.design_kq.shape[1]
+        weighted_mqk = self.design_kq.T / basis.spectra_mk[:, None]
+        self.information_mqq = weighted_mqk @ self.design_kq
+        self.estimators_mqk = np.linalg.solve(self.information_mqq, weighted_mqk)
+        self.log_determinant_m = np.log(basis.spectra_mk).sum(1) + np.linalg.slogdet(self.information_mqq)[1]
+
+    def fit(self, values_kp: np.ndarray) -> BackgroundFit:
+        n_backgrounds, n_regressors, _ = self.estimators_mqk.shape
+        coefficients_mqp = (self.estimators_mqk.reshape(-1, len(values_kp)) @ values_kp).reshape(
+            n_backgrounds, n_regressors, values_kp.shape[1]
+        )
+        total_mp = (1 / self.basis.spectra_mk) @ np.square(values_kp)
+        explained_mp = (coefficients_mqp * (self.information_mqq @ coefficients_mqp)).sum(1)
+        noise_mp = np.maximum(total_mp - explained_mp, 1e-10 * total_mp + 1e-100) / self.dof
+        log_likelihood_mp = -0.5 * (self.log_determinant_m[:, None] + self.dof * np.log(noise_mp))
+        return BackgroundFit(np.exp(log_likelihood_mp - log_likelihood_mp.max(0)), noise_mp, coefficients_mqp)
+
+    def design_weights(self, posterior_mp: np.ndarray) -> np.ndarray:
+        """The estimator of the design's coefficient. Each background's is unbiased, and so is their average."""
+        return self.estimators_mqk[:, 0].T @ posterior_mp
+
+    def variance(self, values_kp: np.ndarray, weight_kp: np.ndarray, prior_m: np.ndarray | float = 1.0) -> Variance:
+        """Of the weighted sum of the values. Doubt about the background costs degrees of freedom."""
+        fit, spectra_mk = self.fit(values_kp), self.basis.spectra_mk
+        posterior_mp = fit.posterior(prior_m)
+        log_variance_mp = np.log(fit.noise_mp * (spectra_mk @ np.square(weight_kp)))
+        log_variance_p = (posterior_mp * log_variance_mp).sum(0)
+        doubt_p = (posterior_mp * np.square(log_variance_mp - log_variance_p)).sum(0) + 2 / self.dof
+        coefficients_qp = np.einsum("mqp,mp->qp", fit.coefficients_mqp, posterior_mp)
+        residual_kp = values_kp - self.design_kq @ coefficients_qp
+        ratio_p, ratio_doubt_p = self._local_variance(residual_kp, weight_kp, np.sqrt(spectra_mk.T @ posterior_mp))
+        # The log of a variance estimate with d degrees of freedom has a variance of about 2 / d.
+        return Variance(np.exp(log_variance_p) * ratio_p, 2 / (doubt_p + ratio_doubt_p), coefficients_qp)
+
+    def _local_variance(
+        self, residual_kp: np.ndarray, weight_kp: np.ndarray, sd_kp: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The variance where the weights lie over the slide's overall, and the variance of that ratio.
+
+        Whitening and turning back to tiles leaves nearly independent residuals that still have a place. So a
+        sandwich estimate (HC2) can follow a variance that differs between groups or parts of the tissue.
+        """
+        leverage_tp = np.square(self.basis.vectors_tk @ (weight_kp * sd_kp))
+        leverage_tp /= leverage_tp.sum(0)
+        squared_tp = np.square(self.basis.vectors_tk @ (residual_kp / sd_kp)) / np.maximum(1 - leverage_tp, 0.01)
+        ratio_p = (leverage_tp * squared_tp).sum(0) / np.maximum(squared_tp.mean(0), 1e-100)
+        n_effective_p = 1 / np.square(leverage_tp).sum(0)
+        trust_p = n_effective_p / (n_effective_p + self.settings.pooled_variance_tiles)
+        return 1 + trust_p * (ratio_p - 1), 2 * trust_p**2 * np.maximum(1 / n_effective_p - 1 / self.dof, 0)

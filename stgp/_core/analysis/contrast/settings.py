@@ -1,0 +1,56 @@
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ContrastSettings:
+    # Fewer spots on one side say nothing about that side's variance.
+    min_spots: int = 3
+    # A design with less of its variance left after the covariates is taken as explained by them.
+    min_unexplained: float = 1e-4
+    # The most abundant genes set the sizes, shared patterns and priors, so that no result depends on `genes=`.
+    n_anchor_genes: int = 1000
+    # Among fewer genes there is no telling which are the unchanged majority, nor anything to pool across.
+    min_anchor_genes: int = 15
+    # Half a count on the weaker side keeps the fold change of an all-zero group finite.
+    prior_count: float = 0.5
+
+    # Tiles of one slide. The eigendecomposition is cubic in them, and more added little power.
+    n_tiles: int = 700
+    # Several slides get more tiles, by the square root of their number, up to this.
+    max_tiles: int = 2000
+    # Genes that miss different tiles need an eigendecomposition each: past this many, tiles are coarser.
+    max_missing_patterns: int = 16
+    # Tiles in that case.
+    n_coarse_tiles: int = 150
+    # Tiles shrink towards a border, where a step is told from the background; the reach in sd of the positions.
+    border_reach: float = 0.15
+    # A small group still gets this share of the tiles, to show its own variance.
+    min_tile_share: float = 0.15
+    # One sd of the design counts as this many sd of position, so that tiles are thin along it.
+    design_weight: float = 0.25
+    # A spot's weight is 1 / (1 + this × its relative depth), since deep spots vary by more than their counting noise.
+    depth_discount: float = 0.25
+
+    # Variances of the smoothest background pattern that are tried, relative to the noise: first, last and how many.
+    amplitudes: tuple[float, float, int] = (0.3, 1e5, 16)
+    # A second, short-range background: its squared inverse length, and its variance relative to the long-range one.
+    short_ranges: tuple[tuple[float, float], ...] = (
+        (0, 0), (10, 0.03), (10, 0.15), (10, 0.6), (100, 0.003), (100, 0.02), (100, 0.1)
+    )  # fmt: skip
+    # The share of the prior over backgrounds that stays flat, for genes unlike the abundant ones.
+    flat_prior_share: float = 0.05
+    # Patterns that genes share are measured almost without noise, and taken out. More than four added false calls.
+    n_shared_patterns: int = 4
+    # Tiles needed for each shared pattern.
+    tiles_per_pattern: int = 25
+    # The slide's overall variance counts as this many tiles beside the variance found where the contrast lies.
+    pooled_variance_tiles: float = 5.0
+
+    # A numeric design is cut into this many bins within each sample.
+    n_bins: int = 6
+    # The ridge that keeps balancing weights finite where groups do not overlap in a covariate.
+    balance_ridge: float = 1e-3
+    # Imbalance that weighting leaves, in sd of the covariate, is regressed out across samples above this.
+    max_imbalance: float = 0.15
+    # A cap on the degrees of freedom lent by other genes, so that an unusually variable gene keeps its variance.
+    max_prior_dof: float = 10.0

@@ -1,0 +1,65 @@
+"""Tiles of nearby spots that never mix slides or groups, and are smallest where they tell most."""
+
+import heapq
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from stgp._core.analysis.contrast.design import Design
+from stgp._core.analysis.contrast.settings import ContrastSettings
+
+# Distances to a border are needed only roughly, so they are measured to at most this many spots across it.
+_MAX_BORDER_SPOTS = 20_000
+
+
+def make_tiles(
+    design: Design, residual_n: np.ndarray, mass_n: np.ndarray, n_tiles: int, settings: ContrastSettings
+) -> np.ndarray:
+    """Each spot's tile. Positions are in units of their sd; `residual_n` is the design after the covariates."""
+    stratum_n, priority_n = design.slide_n, mass_n
+    if design.two_groups:
+        stratum_n = 2 * design.slide_n + design.x_n.astype(np.int64)
+        priority_n = mass_n / (settings.border_reach + _distance_to_other_group(design)) ** 2
+        inside_n = design.x_n == 1
+        share = np.clip(
+            priority_n[inside_n].sum() / priority_n.sum(), settings.min_tile_share, 1 - settings.min_tile_share
+        )
+        priority_n[inside_n] *= share / priority_n[inside_n].sum()
+        priority_n[~inside_n] *= (1 - share) / priority_n[~inside_n].sum()
+    place_nd = np.column_stack([design.position_nd, settings.design_weight * residual_n / residual_n.std()])
+    return _halve(place_nd, stratum_n, mass_n, priority_n, n_tiles)
+
+
+def _distance_to_other_group(design: Design) -> np.ndarray:
+    distance_n = np.empty(len(design.x_n))
+    for slide in np.unique(design.slide_n):
+        sides = [np.flatnonzero((design.slide_n == slide) & (design.x_n == x)) for x in (0, 1)]
+        for own, other in (sides, sides[::-1]):
+            tree = KDTree(design.position_nd[other[:: 1 + len(other) // _MAX_BORDER_SPOTS]])
+            distance_n[own] = tree.query(design.position_nd[own], eps=0.2)[0]
+    return distance_n
+
+
+def _halve(
+    place_nd: np.ndarray, stratum_n: np.ndarray, mass_n: np.ndarray, priority_n: np.ndarray, n_tiles: int
+) -> np.ndarray:
+    """Start from the strata, and keep cutting the tile of highest total priority across its longest axis."""
+
+    def entry(spots: np.ndarray) -> tuple[float, int, np.ndarray]:
+        # A tile's first spot breaks ties, and a single spot comes last.
+        return -priority_n[spots].sum() if len(spots) > 1 else np.inf, spots[0], spots
+
+    heap = [entry(np.flatnonzero(stratum_n == stratum)) for stratum in np.unique(stratum_n)]
+    heapq.heapify(heap)
+    while len(heap) < min(n_tiles, len(mass_n)):
+        spots = heapq.heappop(heap)[2]
+        place_sd = place_nd[spots]
+        spots = spots[np.argsort(place_sd[:, place_sd.var(0).argmax()], kind="stable")]
+        before_s = mass_n[spots].cumsum() - mass_n[spots] / 2
+        cut = min(max(int(np.searchsorted(before_s, mass_n[spots].sum() / 2)), 1), len(spots) - 1)
+        heapq.heappush(heap, entry(spots[:cut]))
+        heapq.heappush(heap, entry(spots[cut:]))
+    tile_n = np.empty(len(mass_n), dtype=np.int64)
+    for tile, (_, _, spots) in enumerate(heap):
+        tile_n[spots] = tile
+    return tile_n

@@ -1,0 +1,106 @@
+from collections.abc import Iterable
+
+import pandas as pd
+from anndata import AnnData
+
+from stgp._data.contrast import Contrast, Group, Groups, Where, holds_groups, read_slope
+from stgp._data.mogp.genes import GeneChoice
+from stgp._data.mogp.view import FitView
+from stgp._data.options import check_level
+from stgp.tl._comparison import Comparison
+
+
+def compare(
+    adata: AnnData,
+    by: str,
+    *,
+    groups: Group | Iterable[Group] | None = None,
+    reference: Group = "rest",
+    where: Where = None,
+    covariates: str | Iterable[str] | None = None,
+    sample_key: str | None = None,
+    genes: GeneChoice = None,
+    layer: str | None = None,
+    level: float = 0.9,
+    key: str = "mogp",
+) -> pd.DataFrame:
+    """Test which genes differ between groups of spots, or change along a gradient.
+
+    Spots are not replicates. Without `sample_key`, a gene must differ by more than a region of that shape would,
+    given how the gene varies in space anyway, and the claim is about these slides. With `sample_key`, counts are
+    summed within samples, the samples are the replicates, and the claim is about the population. The test reads the
+    counts, never denoised values; size factors, slides and positions come from the fit. See :doc:`/contrasts`.
+
+    Parameters
+    ----------
+    adata
+        Fitted by :func:`fit_mogp`.
+    by
+        An `obs` column. Categories, text or booleans are groups. Numbers give a slope, except that whole numbers are
+        groups if `groups` or `reference` is given. Rows where it is missing are left out.
+    groups
+        The groups to test, each on its own; by default all.
+    reference
+        The group to compare with, or `"rest"` for all other rows.
+    where
+        A boolean mask or `obs` column: compare within these rows only, such as one cell type.
+    covariates
+        `obs` columns to adjust for, beside the fit's own.
+    sample_key
+        The `obs` column of the biological replicate, such as the patient, which may have several slides. Samples
+        that hold both groups are paired.
+    genes
+        By default every expressed gene, fitted or not. Or names, or a boolean mask. This changes only `qval`.
+    layer
+        Where the counts are now. By default the matrix that was fitted, which must still hold them.
+    level
+        The share of true values that the intervals should cover.
+    key
+        The fit's `key_added`.
+
+    Returns
+    -------
+    A row for each group and gene. A gene with no count on either side, or not measured on one, has NaN. So has a
+    whole group that cannot be tested, with a warning that says why.
+
+    `group`, `gene`
+        The group's name as text; for a slope, the column's name.
+    `log2_fold_change`, `se`, `lower`, `upper`
+        The change against the reference, or for each unit of `by`, with its standard error and interval. Where the
+        size factors are total counts, it is relative to the unchanged majority of genes.
+    `pval`, `qval`
+        The two-sided p-value, and its Benjamini-Hochberg adjustment within the group.
+    `mean_group`, `mean_reference`
+        Plain mean counts at the median size factor, with no adjustment. For a slope, above and below its median.
+
+    Examples
+    --------
+    >>> import stgp
+    >>> adata = stgp.datasets.simulate(400, 40)
+    >>> stgp.tl.fit_mogp(adata, max_epochs=2, progress=False)
+    >>> table = stgp.tl.compare(adata, "domain", groups="lesion")
+    >>> table.shape
+    (40, 10)
+    >>> adata.obs["height"] = adata.obsm["spatial"][:, 1] / 1000
+    >>> slopes = stgp.tl.compare(adata, "height", where=adata.obs["domain"] != "lesion")
+    >>> slopes["group"].unique().tolist()
+    ['height']
+    """
+    view = FitView(adata, key)
+    check_level(level)
+    comparison = Comparison(
+        view, by, where=where, covariates=covariates, sample_key=sample_key, genes=genes, layer=layer
+    )
+    names_groups = groups is not None or not (isinstance(reference, str) and reference == "rest")
+    contrasts: Iterable[Contrast]
+    if holds_groups(comparison.column, integers_too=names_groups):
+        chosen = Groups.read(comparison.column, by, comparison.used_n, groups, reference)
+        contrasts = map(chosen.contrast, chosen.tested)
+    elif names_groups:
+        raise ValueError(
+            f"adata.obs[{by!r}] holds numbers, which give a slope and have no groups. Leave out groups= and "
+            "reference=, or convert the column with .astype('category')."
+        )
+    else:
+        contrasts = [read_slope(comparison.column, by, comparison.used_n)]
+    return pd.concat(comparison.tables(contrasts, level), ignore_index=True)

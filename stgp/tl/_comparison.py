@@ -1,0 +1,176 @@
+"""The work behind `compare` and `markers`: one table for each contrast."""
+
+import warnings
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from stgp._core.analysis.contrast.design import (
+    Design,
+    Effects,
+    ExplainedByCovariatesError,
+    pooling_weights,
+    varies_within,
+)
+from stgp._core.analysis.contrast.replicates import replicate_contrast
+from stgp._core.analysis.contrast.settings import ContrastSettings
+from stgp._core.analysis.contrast.spatial import spatial_contrast
+from stgp._data.contrast import Contrast, Where, read_counts, read_covariates, read_samples, read_where
+from stgp._data.lookup import get_entry
+from stgp._data.mogp.genes import GeneChoice, chosen_genes
+from stgp._data.mogp.view import FitView
+from stgp._data.pooling import CountPool
+
+# With replicates, a pool is a sample's group. Far more samples than this means that a spot's id was passed.
+_MAX_SAMPLES = 2000
+
+
+class Comparison:
+    """The rows, counts and covariates that all contrasts of one call share."""
+
+    def __init__(
+        self,
+        view: FitView,
+        by: str,
+        *,
+        where: Where,
+        covariates: str | Iterable[str] | None,
+        sample_key: str | None,
+        genes: GeneChoice,
+        layer: str | None,
+    ) -> None:
+        adata, self.settings = view.adata, ContrastSettings()
+        self.by, self.column, self.sample_key = by, get_entry(adata.obs, by, "adata.obs"), sample_key
+        where_n = read_where(adata, where)
+        self.asked = None if genes is None else pd.unique(chosen_genes(adata, genes))
+        self.view, self.counts = view, read_counts(view, layer)
+        self.used_n = where_n & self.column.notna().to_numpy() & self.counts.sizes.known_n
+        if not self.used_n.any():
+            raise ValueError(f"No spot to compare has both counts and a value in adata.obs[{by!r}].")
+        # In the fit's order, so that today's does not matter.
+        self.rows = np.flatnonzero(self.used_n)[np.argsort(view.spots[self.used_n], kind="stable")]
+        self.size_n = self.counts.sizes.size_n[self.rows]
+        self.covariates_nc = read_covariates(view, covariates, self.rows)
+        self.sample_n = None if sample_key is None else read_samples(adata, sample_key, self.rows)
+        if self.sample_n is not None and self.sample_n.max() >= _MAX_SAMPLES:
+            raise ValueError(
+                f"adata.obs[{sample_key!r}] has {self.sample_n.max() + 1:,} values, and the limit is "
+                f"{_MAX_SAMPLES:,}. sample_key names the patient or animal, not the spot."
+            )
+
+    def tables(self, contrasts: Iterable[Contrast], level: float) -> list[pd.DataFrame]:
+        every_gene = np.arange(self.view.adata.n_vars)
+        total_p = self._sums(np.zeros(len(self.rows), dtype=np.int64), every_gene)[0][0]
+        expressed = np.lexsort((self.view.genes, -total_p))[: np.count_nonzero(total_p)]
+        shown = np.sort(expressed) if self.asked is None else self.asked
+        if len(shown) == 0:
+            raise ValueError("No gene has a count in the rows to compare.")
+        # Replicates lend each other a variance over all abundances, so all genes are pooled for them.
+        read = expressed if self.sample_n is not None else expressed[: self.settings.n_anchor_genes]
+        anchors = np.arange(min(len(expressed), self.settings.n_anchor_genes))
+        read = pd.unique(np.concatenate([read, shown]))
+        columns, tables = pd.Index(read).get_indexer(shown), []
+        previous: tuple[np.ndarray, Effects] | None = None
+        for contrast in contrasts:
+            x_n = contrast.x_n[self.rows]
+            # Of two groups, the second is the first turned round.
+            if previous is not None and np.array_equal(previous[0], 1 - x_n):
+                effects = previous[1]._replace(log_fold_p=-previous[1].log_fold_p)
+            else:
+                effects = Effects(*np.array(self._effects(contrast.name, x_n, read, anchors))[:, columns])
+            previous = x_n, effects
+            tables.append(self._table(contrast, x_n, effects, shown, level))
+        return tables
+
+    def _sums(self, pool_n: np.ndarray, genes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        weight_tn = pooling_weights(pool_n, np.ones(len(pool_n)), self.size_n)
+        return CountPool(self.counts.source, self.rows, self.size_n, genes)(weight_tn)
+
+    def _effects(self, name: str, x_n: np.ndarray, genes: np.ndarray, anchors: np.ndarray) -> Effects:
+        kept, table, settings = np.flatnonzero(~np.isnan(x_n)), self.view.layout.spots, self.settings
+        spots, nothing = self.view.spots[self.rows[kept]], Effects(*np.full((3, len(genes)), np.nan))
+        design = Design(
+            x_n[kept], self.size_n[kept], table.position[spots], table.library[spots], self.covariates_nc[kept]
+        )
+        pool = CountPool(self.counts.source, self.rows[kept], design.size_n, genes)
+        subject = repr(name) if name == self.by else f"{name!r} of {self.by!r}"
+        mixed_n = varies_within(design.x_n, design.slide_n)[design.slide_n]
+        within_slides = self.sample_n is None and mixed_n.any()
+        # The commonest value is one side, and all others are the other.
+        n_each = np.unique(design.x_n[mixed_n] if within_slides else design.x_n, return_counts=True)[1]
+        fewest = min(n_each.sum() - n_each.max(), n_each.max() if len(n_each) == 2 else n_each.sum() // 2)
+        if fewest < settings.min_spots:
+            _warn(
+                f"The comparison for {subject} has {fewest} spot{'s' * int(fewest != 1)} on one side"
+                f"{' in the slides that hold both' * (not mixed_n.all() and bool(within_slides))}, and needs "
+                f"{settings.min_spots}. Its results are NaN."
+            )
+            return nothing
+        try:
+            if within_slides:
+                effects = spatial_contrast(
+                    design, pool, anchors, renormalise=self.counts.renormalise, settings=settings
+                )
+            else:
+                sample_n = design.slide_n if self.sample_n is None else self.sample_n[kept]
+                effects = replicate_contrast(
+                    design, sample_n, pool, anchors, renormalise=self.counts.renormalise, settings=settings
+                )
+        except ExplainedByCovariatesError:
+            fitted = ", ".join(repr(encoder.name) for encoder in self.view.layout.encoders)
+            _warn(
+                f"The covariates fully explain {subject}, so its effect cannot be told from theirs, and its results "
+                f"are NaN. Leave out the covariate that repeats it.{f' The fit itself adjusts for {fitted}.' * bool(fitted)}"
+            )
+            return nothing
+        if not within_slides and self.sample_n is None:
+            _warn(
+                f"{subject} is constant within every slide, so its effect cannot be told from chance differences "
+                "between slides: spots are not replicates. The fold change is given without a p-value. Pass the obs "
+                "column of the patient or animal as sample_key=."
+            )
+            return nothing._replace(log_fold_p=effects.log_fold_p)
+        if np.isnan(effects.se_p).all():
+            _warn(
+                f"There are too few spots to test {subject} beside the slides and covariates. Its results are NaN."
+                if within_slides
+                else f"There are too few replicates in {self.sample_key!r} to test {subject}, so the fold change is "
+                "given without a p-value. It takes two samples that hold both groups, or two of each group, and one "
+                "more for each covariate that differs between samples."
+            )
+        return effects
+
+    def _table(
+        self, contrast: Contrast, x_n: np.ndarray, effects: Effects, genes: np.ndarray, level: float
+    ) -> pd.DataFrame:
+        # The two sides of a slope are split at its median, or just below where that is also its greatest value.
+        median = np.nanmedian(x_n)
+        upper_n = x_n == 1 if median == 1 else x_n > median
+        count_2p, size_2p = self._sums(np.where(np.isnan(x_n), -1, upper_n), genes)
+        typical = np.median(self.size_n) if not self.view.layout.counts else self.view.layout.median_size
+        mean_2p = np.divide(typical * count_2p, size_2p, out=np.full(size_2p.shape, np.nan), where=size_2p > 0)
+        fold_p, se_p = np.array(effects[:2]) / (np.log(2) * contrast.span)
+        half_width_p = se_p * stats.t.ppf((1 + level) / 2, effects.dof_p)
+        pval_p, qval_p = 2 * stats.t.sf(np.abs(fold_p / se_p), effects.dof_p), np.full(len(genes), np.nan)
+        if (tested_p := np.isfinite(pval_p)).any():
+            qval_p[tested_p] = stats.false_discovery_control(pval_p[tested_p])
+        return pd.DataFrame(
+            {
+                "group": contrast.name,
+                "gene": self.view.adata.var_names[genes],
+                "log2_fold_change": fold_p,
+                "se": se_p,
+                "lower": fold_p - half_width_p,
+                "upper": fold_p + half_width_p,
+                "pval": pval_p,
+                "qval": qval_p,
+                "mean_group": mean_2p[1],
+                "mean_reference": mean_2p[0],
+            }
+        )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, UserWarning, stacklevel=5)
