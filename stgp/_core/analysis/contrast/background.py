@@ -7,6 +7,7 @@ squares and the restricted likelihood (REML) of every candidate and gene are the
 Axes: t tiles, k eigenvectors, m candidate backgrounds, q regressors, p genes.
 """
 
+from copy import copy
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -40,7 +41,6 @@ class Basis:
 
     def __init__(self, tiles: Tiles, settings: ContrastSettings) -> None:
         self.root_mass_t = np.sqrt(tiles.mass_t / tiles.mass_t.mean())
-        self.x_t = tiles.x_t - np.average(tiles.x_t, weights=tiles.mass_t)
         levels_tl = tiles.slide_t[:, None] == np.unique(tiles.slide_t)
         fixed_tc = orthonormal_basis(self.root_mass_t[:, None] * np.column_stack([levels_tl, tiles.covariates_tc]))
         # With the radii, this is close to the kernel's mean over the two tiles, and still positive definite.
@@ -53,7 +53,16 @@ class Basis:
         value_k, vectors_tk = eigh(kernel_tt, driver="evd", overwrite_a=True)
         self.vectors_tk = np.ascontiguousarray(vectors_tk[:, fixed_tc.shape[1] :])
         self.spectra_mk = _spectra(value_k[fixed_tc.shape[1] :], settings)
-        self.x_k = self.project(self.x_t[:, None])[:, 0]
+        self.x_t, self.x_k = self._centred_and_projected(tiles.x_t)
+
+    def _centred_and_projected(self, x_t: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        x_t = x_t - np.average(x_t, weights=self.root_mass_t**2)
+        return x_t, self.project(x_t[:, None])[:, 0]
+
+    def with_design(self, x_t: np.ndarray) -> Self:
+        other = copy(self)
+        other.x_t, other.x_k = self._centred_and_projected(x_t)
+        return other
 
     def project(self, values_tp: np.ndarray) -> np.ndarray:
         return self.vectors_tk.T @ (self.root_mass_t[:, None] * values_tp)

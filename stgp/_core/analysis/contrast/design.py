@@ -16,6 +16,14 @@ class Pooled(NamedTuple):
     def columns(self, genes: np.ndarray) -> "Pooled":
         return Pooled(self.count_tp[:, genes], self.size_tp[:, genes])
 
+    def expected(self) -> np.ndarray:
+        """The counts if each gene had one rate everywhere."""
+        return self.size_tp * (self.count_tp.sum(0) / self.size_tp.sum(0))
+
+    def relative_rates(self) -> np.ndarray:
+        """Counts over expected counts. Where a gene was not measured, it is taken as average."""
+        return np.divide(self.count_tp, self.expected(), out=np.ones(self.count_tp.shape), where=self.size_tp > 0)
+
 
 class Pool(Protocol):
     def __call__(self, weight_tn: sp.csr_array) -> Pooled: ...

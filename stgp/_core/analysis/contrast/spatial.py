@@ -13,6 +13,7 @@ import scipy.sparse as sp
 from scipy.linalg import eigh
 
 from stgp._core.analysis.contrast.background import Basis, Regression, Tiles
+from stgp._core.analysis.contrast.border import border_profile
 from stgp._core.analysis.contrast.design import (
     Design,
     Effects,
@@ -63,6 +64,9 @@ def spatial_contrast(
     whole = Basis(tiles, settings)
     if not _is_testable(whole, settings):
         return Effects(*effects)
+    if design.two_groups:
+        tiles = replace(tiles, x_t=border_profile(tiles, whole, pooled.columns(anchors), settings))
+        whole = whole.with_design(tiles.x_t)
     shared_tf, prior_m = _learn_from_anchors(whole, pooled.columns(anchors), settings)
     for measured_t, genes in patterns:
         basis = whole if measured_t.all() else Basis(tiles.rows(measured_t), settings)
@@ -130,11 +134,8 @@ class _Estimate(NamedTuple):
 
 
 def _estimate(regression: Regression, pooled: Pooled, prior_m: np.ndarray | float) -> _Estimate:
-    basis, (count_tp, size_tp) = regression.basis, pooled
-    expected_tp = size_tp * (count_tp.sum(0) / size_tp.sum(0))
-    # Only anchors can be unmeasured here, and they are taken as average.
-    per_count_tp = np.divide(1, expected_tp, out=np.zeros(expected_tp.shape), where=size_tp > 0)
-    rate_tp = np.where(size_tp > 0, count_tp * per_count_tp, 1)
+    basis, rate_tp = regression.basis, pooled.relative_rates()
+    per_count_tp = np.divide(1, pooled.expected(), out=np.zeros(rate_tp.shape), where=pooled.size_tp > 0)
     weight_kp = regression.design_weights(regression.fit(basis.project(rate_tp)).posterior(prior_m))
     weight_tp = basis.tile_weights(weight_kp)
     noise_tp = np.square(weight_tp) * per_count_tp
