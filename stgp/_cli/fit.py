@@ -36,6 +36,7 @@ def _number_or(*words: str) -> Any:
 @click.option("--domains", is_flag=True, help="Find tissue domains.")
 @click.option("--n-domains", type=_COUNT, metavar="N", help="Find this many domains.")
 @click.option("--spatial-genes", is_flag=True, help="Test each gene for a spatial pattern.")
+@click.option("--markers", is_flag=True, help="Find domains and their marker genes, as DIR/NAME.markers.csv.")
 @click.option("--joint", is_flag=True, help="Also fit all slides together, as joint.h5ad.")
 @click.option("--no-calibration", is_flag=True, help="Skip the second, held-out fit; about twice as fast.")
 @click.option("--quiet", "-q", is_flag=True, help="Print only failures.")

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from stgp._data.covariates import Encoder, as_categories, as_numbers
 from stgp._data.lookup import as_names, get_entry, positions
 from stgp._data.matrix import get_matrix, looks_like_counts, matrix_name
 from stgp._data.mogp.view import FitView
-from stgp._data.sizes import Sizes, SizeRule
+from stgp._data.sizes import SizeRule, Sizes
 from stgp._data.source import Source
 
 Group = str | int | bool
@@ -90,6 +91,16 @@ def read_where(adata: AnnData, where: Where) -> np.ndarray:
     return where_n
 
 
+def check_fdr(fdr: object) -> None:
+    if not isinstance(fdr, Real) or not 0 < float(fdr) < 1:
+        raise ValueError(f"fdr must lie between 0 and 1, not {fdr!r}.")
+
+
+def group_names(groups: Group | Iterable[Group]) -> list[str]:
+    """Groups go by their names as text, so `1` and `"1"` are the same."""
+    return list(dict.fromkeys(map(str, groups if pd.api.types.is_list_like(groups) else [groups])))  # type: ignore[arg-type]
+
+
 def holds_groups(column: pd.Series, *, integers_too: bool) -> bool:
     types = pd.api.types
     return (
@@ -130,13 +141,12 @@ class Groups:
             raise ValueError(f"The rows to compare are all {names[present[0]]!r} in {where}. It takes two groups.")
 
         def find(wanted: Any) -> np.ndarray:
-            wanted = [wanted] if np.ndim(wanted) == 0 and not isinstance(wanted, set) else wanted
-            found = positions(list(dict.fromkeys(map(str, wanted))), pd.Index(names), "group", where)
+            found = positions(group_names(wanted), pd.Index(names), "group", where)
             if len(absent := np.setdiff1d(found, present)):
                 raise ValueError(f"The group {names[absent[0]]!r} has no spot with counts among the rows to compare.")
             return found
 
-        if np.ndim(reference) != 0:
+        if pd.api.types.is_list_like(reference):
             raise TypeError(f"reference must be 'rest' or one group, not {reference!r}. Merge groups in a new column.")
         other = None if isinstance(reference, str) and reference == "rest" else int(find(reference)[0])
         every = groups is None or (isinstance(groups, str) and groups == "all" and "all" not in names)

@@ -32,6 +32,7 @@ def fit(
     domains: bool = False,
     n_domains: int | None = None,
     spatial_genes: bool = False,
+    markers: bool = False,
     calibration: bool = True,
     joint: bool = False,
     progress: bool = True,
@@ -62,6 +63,8 @@ def fit(
         Whether to run :func:`stgp.tl.domains`, and with how many domains. A number implies `domains=True`.
     spatial_genes
         Whether to run :func:`stgp.tl.spatial_genes`.
+    markers
+        Whether to run :func:`stgp.tl.markers` on the domains. It implies `domains=True`.
     calibration
         Whether to fit each slide a second time without a tenth of its spots, to check the intervals on those.
         The saved fit always uses all spots.
@@ -78,6 +81,8 @@ def fit(
 
     `NAME.h5ad`, `NAME.html`
         Each slide with its fit, and its report.
+    `NAME.markers.csv`
+        With `markers`, every gene's row for every domain.
     `summary.csv`, `index.html`
         The returned table, and a page that links the reports.
 
@@ -106,6 +111,7 @@ def fit(
         domains=domains,
         n_domains=n_domains,
         spatial_genes=spatial_genes,
+        markers=markers,
         calibration=calibration,
     )
     batch = _Batch(listed, out, checked, joint=joint, progress=progress)
@@ -138,7 +144,7 @@ class _Batch:
             except (ValueError, OSError) as error:
                 failed[slide.name] = Outcome.of_error(error)
         outputs = [self.out / _outputs.SUMMARY, self.out / _outputs.INDEX]
-        outputs += [path for name in self.summary.outcomes for path in _outputs.files_for(self.out, name)]
+        outputs += [path for name in self.summary.outcomes for path in self._files_of(name)]
         _outputs.check_inputs_are_safe(outputs, inputs)
         self.out.mkdir(parents=True, exist_ok=True)
         _outputs.remove_partial_files(outputs)
@@ -152,7 +158,7 @@ class _Batch:
         to_do.sort(key=lambda job: self.summary.outcomes[job.name] == STARTED)
         self.summary.write()
         for job, outcome in runner(to_do, self._start):
-            _outputs.remove_partial_files(_outputs.files_for(self.out, job.name))
+            _outputs.remove_partial_files(self._files_of(job.name))
             self._end(job.name, outcome)
             self.summary.write()
 
@@ -174,9 +180,13 @@ class _Batch:
         if self.progress:
             print("".join(c if c.isprintable() else " " for c in text), file=sys.stderr, flush=True)
 
+    def _files_of(self, name: str) -> list[Path]:
+        table = [_outputs.markers_file(self.out, name)] if self.options.markers else []
+        return [*_outputs.files_for(self.out, name), *table]
+
     def _is_to_do(self, job: Job) -> bool:
         try:
-            record = _outputs.finished_record(self.out, job.name, job.fingerprint)
+            record = _outputs.finished_record(self.out, job.name, job.fingerprint, markers=self.options.markers)
         except ValueError as error:
             self._end(job.name, Outcome.of_error(error))
             return False

@@ -1,4 +1,4 @@
-"""One slide, or the joint fit of several, from its files to its two outputs."""
+"""One slide, or the joint fit of several, from its files to its outputs."""
 
 import gc
 import time
@@ -19,7 +19,7 @@ from stgp._data.lookup import get_entry
 from stgp._data.store import plain
 from stgp._io.sheet import Slide
 from stgp.batch._options import BatchOptions
-from stgp.batch._outputs import RECORD_KEY, files_for, write_h5ad, write_text
+from stgp.batch._outputs import RECORD_KEY, files_for, markers_file, write_csv, write_h5ad, write_text
 
 _EXPECTED_ERRORS = (ValueError, KeyError, TypeError, OSError, MemoryError, FloatingPointError)
 
@@ -82,6 +82,8 @@ def _fit_and_write(job: Job, device: str, progress: bool) -> Outcome:
             stgp.tl.domains(adata, options.n_domains, key=key, rng=fit_options["rng"])
         if options.spatial_genes:
             stgp.tl.spatial_genes(adata, key=key)
+        if options.markers:
+            _find_markers(adata, key)
     notes = list(dict.fromkeys(" ".join(str(w.message).split()) for w in caught if w.category is UserWarning))
 
     with warnings.catch_warnings(action="ignore"):
@@ -101,8 +103,18 @@ def _fit_and_write(job: Job, device: str, progress: bool) -> Outcome:
         adata.uns[RECORD_KEY] = plain(record)
         h5ad, html = files_for(job.out, job.name)
         write_h5ad(h5ad, adata)
+        if options.markers:
+            write_csv(markers_file(job.out, job.name), report.markers, ("group", "gene"))
         write_text(html, report.render(job.slides, options.described() | fit_options, notes, job.fingerprint))
     return Outcome.of_record(record)
+
+
+def _find_markers(adata: AnnData, key: str) -> None:
+    """The fit is worth keeping even where it has no markers, as with one domain or values that are not counts."""
+    try:
+        stgp.tl.markers(adata, key=key)
+    except ValueError as error:
+        warnings.warn(f"No markers: {error}", stacklevel=1)
 
 
 def _read(slide: Slide, options: BatchOptions) -> AnnData:

@@ -21,6 +21,7 @@ class BatchOptions:
     domains: bool
     n_domains: int | None
     spatial_genes: bool
+    markers: bool
     calibration: bool
 
     @classmethod
@@ -32,6 +33,7 @@ class BatchOptions:
         domains: bool,
         n_domains: int | None,
         spatial_genes: bool,
+        markers: bool,
         calibration: bool,
     ) -> Self:
         from stgp.tl._domains import MAX_DOMAINS
@@ -46,7 +48,8 @@ class BatchOptions:
             is_many = hasattr(value, "__iter__") and not isinstance(value, str)
             model[name] = np.asarray(list(value)).tolist() if is_many else value
         model["rng"] = as_seed(model["rng"])
-        for name, flag in (("domains", domains), ("spatial_genes", spatial_genes), ("calibration", calibration)):
+        flags = {"domains": domains, "spatial_genes": spatial_genes, "markers": markers, "calibration": calibration}
+        for name, flag in flags.items():
             if not isinstance(flag, bool | np.bool_):
                 raise TypeError(f"{name} must be True or False, not {flag!r}.")
         check_count("bin_size", bin_size, optional=True)
@@ -54,10 +57,11 @@ class BatchOptions:
         check_name(model["key_added"])
         check_options(model)
         device = str(model.pop("device"))
-        domains = bool(domains) or n_domains is not None
-        return cls(model, device, bin_size, domains, n_domains, bool(spatial_genes), bool(calibration))
+        domains = bool(domains or markers) or n_domains is not None
+        return cls(model, device, bin_size, domains, n_domains, bool(spatial_genes), bool(markers), bool(calibration))
 
     def described(self) -> dict[str, Any]:
         """All that the result depends on. The device is left out, so that a rerun may use another."""
         steps = ("bin_size", "domains", "n_domains", "spatial_genes", "calibration")
-        return self.model | {name: getattr(self, name) for name in steps}
+        # Without markers, the description is that of earlier versions, so their finished slides are still skipped.
+        return self.model | {name: getattr(self, name) for name in steps} | ({"markers": True} if self.markers else {})

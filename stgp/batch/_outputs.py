@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 
 import anndata
 import h5py
+import pandas as pd
 from anndata import AnnData
 from anndata.io import read_elem, write_elem
 
@@ -34,6 +35,10 @@ def stem_for(name: str) -> str:
 
 def files_for(out: Path, name: str) -> tuple[Path, Path]:
     return out / f"{stem_for(name)}.h5ad", out / f"{stem_for(name)}.html"
+
+
+def markers_file(out: Path, name: str) -> Path:
+    return out / f"{stem_for(name)}.markers.csv"
 
 
 def check_inputs_are_safe(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
@@ -85,6 +90,16 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode(errors="replace"))
 
 
+def write_csv(path: Path, table: pd.DataFrame, text_columns: Iterable[str]) -> None:
+    table = table.assign(**{name: table[name].map(escape_formula) for name in text_columns})
+    write_text(path, table.to_csv(index=False, lineterminator="\n"))
+
+
+def escape_formula(cell: str) -> str:
+    """A spreadsheet would take the cell for a formula without the apostrophe."""
+    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+
+
 def write_h5ad(path: Path, adata: AnnData) -> None:
     """As `AnnData.write_h5ad`, which needs a file with a name."""
     adata.strings_to_categoricals()
@@ -116,8 +131,8 @@ def fingerprint(options: dict[str, Any], inputs: Iterable[Path] = ()) -> str:
     return total.hexdigest()
 
 
-def finished_record(out: Path, name: str, expected: str) -> dict[str, Any] | None:
-    """What an earlier run recorded, if both its files are whole and came from this input and these options."""
+def finished_record(out: Path, name: str, expected: str, *, markers: bool = False) -> dict[str, Any] | None:
+    """What an earlier run recorded, if its files are whole and came from this input and these options."""
     h5ad, report = files_for(out, name)
     try:
         with h5py.File(h5ad, "r") as file:
@@ -131,4 +146,4 @@ def finished_record(out: Path, name: str, expected: str) -> dict[str, Any] | Non
         raise ValueError(f"{h5ad} exists and was not written by a batch. Move it, or choose another output folder.")
     page = report.read_bytes().rstrip() if report.is_file() else b""
     is_done = record.get("fingerprint") == expected and expected.encode() in page and page.endswith(b"</html>")
-    return record if is_done else None
+    return record if is_done and (not markers or markers_file(out, name).is_file()) else None

@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Callable
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,13 @@ import pandas as pd
 from anndata import AnnData
 
 import stgp
+from stgp._data.markers import MARKER_COLUMNS, read_markers
 from stgp._data.matrix import evenly, get_matrix, row_blocks
 from stgp._data.mogp.view import FitView
 from stgp._io.sheet import Slide
 from stgp.batch._heldout import HeldOut
 from stgp.batch._html import render
+from stgp.batch._outputs import markers_file
 from stgp.batch._pictures import histograms, picture, thumbnail_map
 from stgp.batch._settings import SETTINGS
 from stgp.pl._colours import Scale
@@ -36,6 +39,8 @@ class Report:
         written = adata.uns[key]["written"]
         self.has_domains = f"{key}_domain" in written["obs"]
         self.is_tested = f"{key}_spatial_qval" in written["var"]
+        self.has_markers = f"{key}_markers" in written.get("uns", ())
+        self.markers = read_markers(adata, key)[0] if self.has_markers else pd.DataFrame(columns=MARKER_COLUMNS)
 
     @property
     def figures(self) -> dict[str, Any]:
@@ -72,6 +77,8 @@ class Report:
             median_genes=np.median(self.detected_n),
             n_empty=int((self.detected_n == 0).sum()),
             domains=self._domains(),
+            markers=self._markers(),
+            markers_file=markers_file(Path(), self.name).name,
             top_genes=genes.head(SETTINGS.n_listed_genes).to_dict("records"),
             pictures=self.pictures(genes),
             settings={
@@ -111,6 +118,9 @@ class Report:
         if self.has_domains:
             domains = Layer("", *Scale.of_column(adata.obs[f"{self.key}_domain"], "domain", {}))
             plots["domains"] = lambda: tissue_of_mogp(self.view, image=False).plot([domains], None)
+        if self.has_markers:
+            n_genes = min(5, max(1, SETTINGS.n_drawn_markers // self.markers["group"].nunique()))
+            plots["markers"] = lambda: pl.markers(adata, n_genes, key=self.key)
         return {name: picture(draw) for name, draw in plots.items()}
 
     def _domains(self) -> list[tuple[str, int, float]]:
@@ -118,6 +128,13 @@ class Report:
             return []
         groups = self.adata.obs.groupby(f"{self.key}_domain", observed=True)[f"{self.key}_domain_confidence"]
         return list(groups.agg(["size", "mean"]).itertuples(name=None))
+
+    def _markers(self) -> list[tuple[str, int, list[dict[str, Any]]]]:
+        """For each domain, how many genes are higher in it, and the leading ones."""
+        passed = {name: rows[rows["score"] > 0] for name, rows in self.markers.groupby("group", sort=False)}
+        return [
+            (name, len(rows), rows.head(SETTINGS.n_listed_markers).to_dict("records")) for name, rows in passed.items()
+        ]
 
     def _top_genes(self) -> pd.DataFrame:
         var, key = self.adata.var, self.key

@@ -23,6 +23,9 @@ class BatchSettings:
     false_discovery_rate: float = 0.05
     # The report's table of genes fits on one screen.
     n_listed_genes: int = 20
+    # Markers listed for each domain fit on one line, and those drawn fit across the page.
+    n_listed_markers: int = 10
+    n_drawn_markers: int = 40
     # Maps take most of a report's time, and a joint fit draws each gene once for every slide.
     n_mapped_genes: int = 6
     n_mapped_genes_of_several_slides: int = 2

@@ -7,7 +7,7 @@ import pandas as pd
 
 from stgp.batch._html import render
 from stgp.batch._job import Outcome
-from stgp.batch._outputs import INDEX, SUMMARY, files_for, write_text
+from stgp.batch._outputs import INDEX, SUMMARY, escape_formula, files_for, write_csv, write_text
 
 WAITING = Outcome(False, "Not finished: waiting for its turn, or the run was stopped.")
 STARTED = Outcome(False, "Not finished: being fitted, or the run was stopped while it was.")
@@ -22,7 +22,7 @@ class Summary:
     def __init__(self, out: Path, paths: dict[str, str]) -> None:
         self.out, self.paths = out, paths
         interrupted = self._interrupted_slides()
-        self.outcomes = {name: STARTED if _escape_formula(name) in interrupted else WAITING for name in paths}
+        self.outcomes = {name: STARTED if escape_formula(name) in interrupted else WAITING for name in paths}
 
     def _interrupted_slides(self) -> set[str]:
         """The slides that were being fitted when an earlier run ended."""
@@ -44,17 +44,9 @@ class Summary:
         return table.astype(dict.fromkeys(_COUNTS, "Int64") | {"converged": "boolean"})
 
     def write(self) -> None:
-        table = self.table()
-        for column in ("sample", "message"):
-            table[column] = table[column].map(_escape_formula)
-        write_text(self.out / SUMMARY, table.to_csv(index=False, lineterminator="\n"))
+        write_csv(self.out / SUMMARY, self.table(), ("sample", "message"))
         slides = [
             row | {"thumbnail": outcome.thumbnail, "unfinished": outcome in (WAITING, STARTED)}
             for row, outcome in zip(self.rows(), self.outcomes.values(), strict=True)
         ]
         write_text(self.out / INDEX, render("index.html", slides=slides))
-
-
-def _escape_formula(cell: str) -> str:
-    """A spreadsheet would take the cell for a formula without the apostrophe."""
-    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

@@ -8,10 +8,12 @@ from ._fit_dgp import fit_dgp as fit_dgp
 from ._fit_gplvm import fit_gplvm as fit_gplvm
 from ._fit_mogp import fit_mogp as fit_mogp
 from ._gene_modules import gene_modules as gene_modules
+from ._markers import markers as markers
 from ._predict_dgp import predict_dgp as predict_dgp
 from ._predict_gplvm import predict_gplvm as predict_gplvm
 from ._predict_mogp import predict_mogp as predict_mogp
 from ._sample_mogp import sample_mogp as sample_mogp
 from ._score_mogp import score_mogp as score_mogp
 from ._spatial_genes import spatial_genes as spatial_genes
+from ._split_counts import split_counts as split_counts
 from ._validate_dgp import validate_dgp as validate_dgp

@@ -52,6 +52,9 @@ class Comparison:
         # In the fit's order, so that today's does not matter.
         self.rows = np.flatnonzero(self.used_n)[np.argsort(view.spots[self.used_n], kind="stable")]
         self.size_n = self.counts.sizes.size_n[self.rows]
+        self.typical_size = view.layout.median_size if view.layout.counts else float(np.median(self.size_n))
+        # The mean of a gene that has one count in all these spots.
+        self.smallest_mean = self.typical_size / self.size_n.sum()
         self.covariates_nc = read_covariates(view, covariates, self.rows)
         self.sample_n = None if sample_key is None else read_samples(adata, sample_key, self.rows)
         if self.sample_n is not None and self.sample_n.max() >= _MAX_SAMPLES:
@@ -149,8 +152,9 @@ class Comparison:
         median = np.nanmedian(x_n)
         upper_n = x_n == 1 if median == 1 else x_n > median
         count_2p, size_2p = self._sums(np.where(np.isnan(x_n), -1, upper_n), genes)
-        typical = np.median(self.size_n) if not self.view.layout.counts else self.view.layout.median_size
-        mean_2p = np.divide(typical * count_2p, size_2p, out=np.full(size_2p.shape, np.nan), where=size_2p > 0)
+        mean_2p = np.divide(
+            self.typical_size * count_2p, size_2p, out=np.full(size_2p.shape, np.nan), where=size_2p > 0
+        )
         fold_p, se_p = np.array(effects[:2]) / (np.log(2) * contrast.span)
         half_width_p = se_p * stats.t.ppf((1 + level) / 2, effects.dof_p)
         pval_p, qval_p = 2 * stats.t.sf(np.abs(fold_p / se_p), effects.dof_p), np.full(len(genes), np.nan)

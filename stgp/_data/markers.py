@@ -1,0 +1,46 @@
+"""Markers in `uns`, laid out as `scanpy.tl.rank_genes_groups` does: a record array a column, a field a group."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from stgp._data.lookup import UnknownNameError
+from stgp._data.store import is_fit
+
+METHOD = "stgp"
+# The table's columns, and their stored names. The first five are scanpy's.
+_STORED = {
+    "gene": "names",
+    "score": "scores",
+    "log2_fold_change": "logfoldchanges",
+    "pval": "pvals",
+    "qval": "pvals_adj",
+    **{name: name for name in ("se", "lower", "upper", "mean_group", "mean_reference")},
+}
+MARKER_COLUMNS = ["group", *_STORED]
+
+
+def markers_to_uns(tables: Sequence[pd.DataFrame], params: Mapping[str, Any]) -> dict[str, Any]:
+    """From one ranked table for each group."""
+    groups, stored = [table["group"].iloc[0] for table in tables], {}
+    for column, name in _STORED.items():
+        kind = object if column == "gene" else np.float64
+        stored[name] = np.rec.fromarrays([table[column] for table in tables], dtype=[(g, kind) for g in groups])
+    scanpy_params = {"reference": "rest", "method": METHOD, "use_raw": False, "corr_method": "benjamini-hochberg"}
+    return {"params": scanpy_params | {name: value for name, value in params.items() if value is not None}, **stored}
+
+
+def read_markers(adata: AnnData, key: str) -> tuple[pd.DataFrame, Mapping[str, Any]]:
+    """The ranked rows of all groups, and the parameters. `key` is that of the markers, or of their fit."""
+    name = f"{key}_markers" if is_fit(adata.uns.get(key)) else key
+    stored = adata.uns.get(name)
+    if not isinstance(stored, Mapping) or stored.get("params", {}).get("method") != METHOD:
+        raise UnknownNameError(f"There are no markers in uns[{name!r}]. Run stgp.tl.markers first, or pass key=.")
+    tables = [
+        pd.DataFrame({"group": group} | {column: stored[entry][group] for column, entry in _STORED.items()})
+        for group in stored["names"].dtype.names
+    ]
+    return pd.concat(tables, ignore_index=True), stored["params"]

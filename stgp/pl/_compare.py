@@ -1,0 +1,124 @@
+from collections.abc import Iterable
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+from stgp._data.contrast import Group, check_fdr, group_names
+from stgp._data.lookup import as_names, get_entry, positions
+from stgp.pl._colours import BLUE, GREY, ORANGE, as_text
+from stgp.pl._figure import one_panel, returned
+from stgp.pl._labels import label_points
+
+_COLUMNS = ("group", "gene", "log2_fold_change", "lower", "upper", "pval", "qval")
+_N_LABELS, _PANELS_IN_A_ROW = 5, 4
+
+
+def compare(
+    table: pd.DataFrame,
+    genes: str | Iterable[str] | None = None,
+    *,
+    groups: Group | Iterable[Group] | None = None,
+    fdr: float = 0.05,
+    ax: Axes | None = None,
+) -> Axes | np.ndarray:
+    """Plot the result of :func:`stgp.tl.compare`, with a panel for each group.
+
+    Parameters
+    ----------
+    table
+        As :func:`stgp.tl.compare` returns it, or some of its rows.
+    genes
+        Draw these genes' fold changes with their intervals. By default, a volcano of all genes, which names the
+        five most significant in each direction.
+    groups
+        The groups to draw; by default all.
+    fdr
+        The q-value below which a gene is coloured.
+    ax
+        Where to draw a single group.
+
+    Returns
+    -------
+    The Axes of a single panel, or an array of them.
+
+    Examples
+    --------
+    >>> import stgp
+    >>> adata = stgp.datasets.simulate(300, 40)
+    >>> stgp.tl.fit_mogp(adata, max_epochs=2, progress=False)
+    >>> table = stgp.tl.compare(adata, "domain", groups="lesion")
+    >>> stgp.pl.compare(table).get_title()
+    'lesion'
+    >>> len(stgp.pl.compare(table, genes=["gene_0", "gene_1"]).get_yticks())
+    2
+    """
+    if not isinstance(table, pd.DataFrame):
+        raise TypeError(f"Expected the table that stgp.tl.compare returns, not a {type(table).__name__}.")
+    table = pd.DataFrame({name: get_entry(table, name, "the table of stgp.tl.compare").to_numpy() for name in _COLUMNS})
+    check_fdr(fdr)
+    parts = dict(list(table.groupby(table["group"].astype(str), sort=False)))
+    names = list(parts) if groups is None else group_names(groups)
+    positions(names, pd.Index(list(parts), dtype=object), "group", "the table")
+    wanted = None if genes is None else as_names(genes)
+    if not names or wanted == []:
+        raise ValueError("There is nothing to plot: the table, groups= or genes= is empty.")
+    if wanted is not None:
+        parts = {n: parts[n].iloc[positions(wanted, pd.Index(parts[n]["gene"]), "gene", "the table")] for n in names}
+    elif not any(parts[name]["pval"].notna().any() for name in names):
+        raise ValueError("The table has no p-value to draw a volcano of. Plot fold changes by naming genes=.")
+    if ax is not None and len(names) > 1:
+        raise ValueError(f"ax holds one panel, and the table has {len(names)} groups. Name one with groups=.")
+
+    axes = [one_panel(ax)] if ax is not None else _panels(len(names), None if wanted is None else len(wanted))
+    for panel, name in zip(axes, names, strict=True):
+        panel.axvline(0, color=GREY, linewidth=0.8, zorder=0)
+        panel.set(title=as_text(name), xlabel="log2 fold change")
+        (_draw_volcano if wanted is None else _draw_intervals)(panel, parts[name], fdr)
+    # Names are placed last, when the panels have their final sizes.
+    for panel, name in zip(axes, names if wanted is None else [], strict=False):
+        found = parts[name][parts[name]["qval"] < fdr].sort_values("pval", kind="stable")
+        named = found.groupby(found["log2_fold_change"] > 0).head(_N_LABELS)
+        label_points(panel, np.column_stack([named["log2_fold_change"], _height(named)]), named["gene"].astype(str))
+    return returned(np.array(axes, dtype=object))
+
+
+def _panels(n_panels: int, n_genes: int | None) -> list[Axes]:
+    n_columns, n_rows = min(n_panels, _PANELS_IN_A_ROW), -(-n_panels // _PANELS_IN_A_ROW)
+    width, height = (4.2, 3.8) if n_genes is None else (3.2, 1.1 + 0.24 * n_genes)
+    figure = plt.figure(figsize=(width * n_columns + 0.4, height * n_rows), layout="constrained")
+    axes = [one_panel(figure.add_subplot(n_rows, n_columns, k + 1)) for k in range(n_panels)]
+    for ax in axes[1:] if n_genes is not None else []:
+        ax.sharex(axes[0])
+    return axes
+
+
+def _height(rows: pd.DataFrame) -> np.ndarray:
+    return -np.log10(np.maximum(rows["pval"].to_numpy(dtype=np.float64), 1e-300))
+
+
+def _by_outcome(rows: pd.DataFrame, fdr: float) -> list[tuple[pd.Series, str, str]]:
+    found, rises = rows["qval"] < fdr, rows["log2_fold_change"] > 0
+    return [(~found, GREY, ""), (found & ~rises, BLUE, "down"), (found & rises, ORANGE, "up")]
+
+
+def _draw_volcano(ax: Axes, rows: pd.DataFrame, fdr: float) -> None:
+    size = float(np.clip(500 / np.sqrt(len(rows)), 4, 24))
+    for chosen, colour, word in _by_outcome(rows, fdr):
+        label = f"{chosen.sum():,} {word}" if word else None
+        x, y = rows["log2_fold_change"][chosen], _height(rows[chosen])
+        ax.scatter(x, y, size, colour, alpha=0.7, linewidths=0, label=label, rasterized=True)
+    ax.set_ylabel("−log10 p")
+    ax.margins(0.12)
+    legend = {"fontsize": 8, "title_fontsize": 8, "markerscale": (30 / size) ** 0.5, "handletextpad": 0}
+    ax.legend(title=f"q < {fdr:g}", loc="upper center", bbox_to_anchor=(0.5, -0.17), ncols=2, frameon=False, **legend)
+
+
+def _draw_intervals(ax: Axes, rows: pd.DataFrame, fdr: float) -> None:
+    slots = np.arange(len(rows))
+    for chosen, colour, _ in _by_outcome(rows, fdr):
+        ax.hlines(slots[chosen], rows["lower"][chosen], rows["upper"][chosen], color=colour, linewidth=2)
+        ax.plot(rows["log2_fold_change"][chosen], slots[chosen], "o", color=colour, markersize=5)
+    ax.set_yticks(slots, [as_text(gene) for gene in rows["gene"]], fontstyle="italic")
+    ax.set_ylim(len(rows) - 0.5, -0.5)

@@ -1,0 +1,105 @@
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from stgp._data.contrast import Group, Groups, Where, check_fdr, holds_groups
+from stgp._data.lookup import UnknownNameError
+from stgp._data.markers import markers_to_uns
+from stgp._data.mogp.genes import GeneChoice
+from stgp._data.mogp.view import FitView
+from stgp._data.options import check_level
+from stgp._data.store import annotate, check_name, check_not_the_users
+from stgp.tl._comparison import Comparison
+
+
+def markers(
+    adata: AnnData,
+    groupby: str | None = None,
+    *,
+    groups: Group | Iterable[Group] | None = None,
+    where: Where = None,
+    covariates: str | Iterable[str] | None = None,
+    sample_key: str | None = None,
+    genes: GeneChoice = None,
+    layer: str | None = None,
+    level: float = 0.9,
+    fdr: float = 0.05,
+    key_added: str | None = None,
+    key: str = "mogp",
+) -> None:
+    """Rank the genes that mark each group, by running :func:`compare` for every group against the rest.
+
+    Domains that were found from the same counts make their own markers look more significant than they are. The
+    ranking stands, but for p-values to report, find the domains on one part of :func:`split_counts` and pass the
+    other as `layer`. See :doc:`/contrasts`.
+
+    Parameters
+    ----------
+    adata
+        Fitted by :func:`fit_mogp`.
+    groupby
+        The `obs` column of the groups. By default the result of :func:`domains`.
+    groups, where, covariates, sample_key, genes, layer, level
+        As for :func:`compare`.
+    fdr
+        A gene passes if its q-value is below this.
+    key_added
+        Replaces `mogp_markers`.
+    key
+        The fit's `key_added`.
+
+    Returns
+    -------
+    Nothing. It writes `uns["mogp_markers"]` as :func:`scanpy.tl.rank_genes_groups` does, so that
+    `sc.get.rank_genes_groups_df` and `sc.pl.rank_genes_groups_dotplot` take it with `key="mogp_markers"`:
+
+    `names`, `scores`
+        The genes of each group by falling score. The score of a gene that passes is the log2 ratio of the plain
+        means. That of any other is 0, and those are in the order of their evidence.
+    `logfoldchanges`, `pvals`, `pvals_adj`, `se`, `lower`, `upper`, `mean_group`, `mean_reference`
+        The columns of :func:`compare`.
+
+    Examples
+    --------
+    >>> import scanpy as sc
+    >>> import stgp
+    >>> adata = stgp.datasets.simulate(300, 40)
+    >>> stgp.tl.fit_mogp(adata, max_epochs=2, progress=False)
+    >>> stgp.tl.markers(adata, "domain")
+    >>> sc.get.rank_genes_groups_df(adata, "lesion", key="mogp_markers").columns.tolist()
+    ['names', 'scores', 'logfoldchanges', 'pvals', 'pvals_adj']
+    """
+    view, name = FitView(adata, key), f"{key}_markers" if key_added is None else key_added
+    check_name(name)
+    if name != f"{key}_markers":
+        check_not_the_users(adata, name, {"uns": [name]})
+    check_level(level)
+    check_fdr(fdr)
+    if groupby is None and (groupby := f"{key}_domain") not in adata.obs:
+        raise UnknownNameError(f"{groupby!r} is not in adata.obs. Run stgp.tl.domains first, or pass groupby=.")
+    comparison = Comparison(
+        view, groupby, where=where, covariates=covariates, sample_key=sample_key, genes=genes, layer=layer
+    )
+    if not holds_groups(comparison.column, integers_too=True):
+        raise ValueError(
+            f"adata.obs[{groupby!r}] holds numbers, not groups. Convert it with .astype('category'), or estimate "
+            "slopes with stgp.tl.compare."
+        )
+    chosen = Groups.read(comparison.column, groupby, comparison.used_n, groups, "rest")
+    if "" in chosen.names[chosen.tested]:
+        raise ValueError(f"adata.obs[{groupby!r}] has a group with an empty name, which cannot be stored. Rename it.")
+    tables = comparison.tables(map(chosen.contrast, chosen.tested), level)
+    params = {"groupby": groupby, "layer": layer, "sample_key": sample_key, "level": level, "fdr": fdr}
+    ranked = [_ranked(table, fdr, comparison.smallest_mean) for table in tables]
+    annotate(adata, key, {"uns": {name: markers_to_uns(ranked, params)}})
+
+
+def _ranked(table: pd.DataFrame, fdr: float, smallest_mean: float) -> pd.DataFrame:
+    """By the plain ratio, since the background takes up part of a strong contrast and so shrinks its fold change."""
+    ratio = np.log2((table["mean_group"] + smallest_mean) / (table["mean_reference"] + smallest_mean))
+    passes = (table["qval"] < fdr) & (ratio * table["log2_fold_change"] > 0)
+    evidence = (table["log2_fold_change"] / table["se"]) if table["se"].notna().any() else table["log2_fold_change"]
+    table = table.assign(score=ratio.where(passes, 0.0), evidence=evidence)
+    return table.sort_values(["score", "evidence"], ascending=False, kind="stable")
