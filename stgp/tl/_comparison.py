@@ -9,11 +9,11 @@ from scipy import stats
 
 from stgp._core.analysis.contrast.design import (
     Design,
-    Effects,
     ExplainedByCovariatesError,
     pooling_weights,
     varies_within,
 )
+from stgp._core.analysis.contrast.effects import Effects
 from stgp._core.analysis.contrast.replicates import replicate_contrast
 from stgp._core.analysis.contrast.settings import ContrastSettings
 from stgp._core.analysis.contrast.spatial import spatial_contrast
@@ -53,8 +53,6 @@ class Comparison:
         self.rows = np.flatnonzero(self.used_n)[np.argsort(view.spots[self.used_n], kind="stable")]
         self.size_n = self.counts.sizes.size_n[self.rows]
         self.typical_size = view.layout.median_size if view.layout.counts else float(np.median(self.size_n))
-        # The mean of a gene that has one count in all these spots.
-        self.smallest_mean = self.typical_size / self.size_n.sum()
         self.covariates_nc = read_covariates(view, covariates, self.rows)
         self.sample_n = None if sample_key is None else read_samples(adata, sample_key, self.rows)
         if self.sample_n is not None and self.sample_n.max() >= _MAX_SAMPLES:
@@ -80,7 +78,7 @@ class Comparison:
             x_n = contrast.x_n[self.rows]
             # Of two groups, the second is the first turned round.
             if previous is not None and np.array_equal(previous[0], 1 - x_n):
-                effects = previous[1]._replace(log_fold_p=-previous[1].log_fold_p)
+                effects = previous[1].reversed()
             else:
                 effects = Effects(*np.array(self._effects(contrast.name, x_n, read, anchors))[:, columns])
             previous = x_n, effects
@@ -93,7 +91,7 @@ class Comparison:
 
     def _effects(self, name: str, x_n: np.ndarray, genes: np.ndarray, anchors: np.ndarray) -> Effects:
         kept, table, settings = np.flatnonzero(~np.isnan(x_n)), self.view.layout.spots, self.settings
-        spots, nothing = self.view.spots[self.rows[kept]], Effects(*np.full((3, len(genes)), np.nan))
+        spots, nothing = self.view.spots[self.rows[kept]], Effects.missing(len(genes))
         design = Design(
             x_n[kept], self.size_n[kept], table.position[spots], table.library[spots], self.covariates_nc[kept]
         )
@@ -123,9 +121,10 @@ class Comparison:
                 )
         except ExplainedByCovariatesError:
             fitted = ", ".join(repr(encoder.name) for encoder in self.view.layout.encoders)
+            of_fit = f" The fit itself adjusts for {fitted}." if fitted else ""
             _warn(
                 f"The covariates fully explain {subject}, so its effect cannot be told from theirs, and its results "
-                f"are NaN. Leave out the covariate that repeats it.{f' The fit itself adjusts for {fitted}.' * bool(fitted)}"
+                f"are NaN. Leave out the covariate that repeats it.{of_fit}"
             )
             return nothing
         if not within_slides and self.sample_n is None:
@@ -134,7 +133,7 @@ class Comparison:
                 "between slides: spots are not replicates. The fold change is given without a p-value. Pass the obs "
                 "column of the patient or animal as sample_key=."
             )
-            return nothing._replace(log_fold_p=effects.log_fold_p)
+            return effects.without_test()
         if np.isnan(effects.se_p).all():
             _warn(
                 f"There are too few spots to test {subject} beside the slides and covariates. Its results are NaN."
@@ -155,9 +154,10 @@ class Comparison:
         mean_2p = np.divide(
             self.typical_size * count_2p, size_2p, out=np.full(size_2p.shape, np.nan), where=size_2p > 0
         )
-        fold_p, se_p = np.array(effects[:2]) / (np.log(2) * contrast.span)
-        half_width_p = se_p * stats.t.ppf((1 + level) / 2, effects.dof_p)
-        pval_p, qval_p = 2 * stats.t.sf(np.abs(fold_p / se_p), effects.dof_p), np.full(len(genes), np.nan)
+        fold_p, se_p, lower_p, upper_p = np.array([*effects[:2], *effects.interval(level)]) / (
+            np.log(2) * contrast.span
+        )
+        pval_p, qval_p = effects.p_values(), np.full(len(genes), np.nan)
         if (tested_p := np.isfinite(pval_p)).any():
             qval_p[tested_p] = stats.false_discovery_control(pval_p[tested_p])
         return pd.DataFrame(
@@ -166,8 +166,8 @@ class Comparison:
                 "gene": self.view.adata.var_names[genes],
                 "log2_fold_change": fold_p,
                 "se": se_p,
-                "lower": fold_p - half_width_p,
-                "upper": fold_p + half_width_p,
+                "lower": lower_p,
+                "upper": upper_p,
                 "pval": pval_p,
                 "qval": qval_p,
                 "mean_group": mean_2p[1],

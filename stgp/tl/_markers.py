@@ -56,8 +56,8 @@ def markers(
     `sc.get.rank_genes_groups_df` and `sc.pl.rank_genes_groups_dotplot` take it with `key="mogp_markers"`:
 
     `names`, `scores`
-        The genes of each group by falling score. The score of a gene that passes is the log2 ratio of the plain
-        means. That of any other is 0, and those are in the order of their evidence.
+        The genes of each group by falling score. The score of a gene that passes is
+        log2((`mean_group` + 1) / (`mean_reference` + 1)). That of any other is 0, and those are in the order of their evidence.
     `logfoldchanges`, `pvals`, `pvals_adj`, `se`, `lower`, `upper`, `mean_group`, `mean_reference`
         The columns of :func:`compare`.
 
@@ -92,13 +92,16 @@ def markers(
         raise ValueError(f"adata.obs[{groupby!r}] has a group with an empty name, which cannot be stored. Rename it.")
     tables = comparison.tables(map(chosen.contrast, chosen.tested), level)
     params = {"groupby": groupby, "layer": layer, "sample_key": sample_key, "level": level, "fdr": fdr}
-    ranked = [_ranked(table, fdr, comparison.smallest_mean) for table in tables]
+    ranked = [_ranked(table, fdr) for table in tables]
     annotate(adata, key, {"uns": {name: markers_to_uns(ranked, params)}})
 
 
-def _ranked(table: pd.DataFrame, fdr: float, smallest_mean: float) -> pd.DataFrame:
-    """By the plain ratio, since the background takes up part of a strong contrast and so shrinks its fold change."""
-    ratio = np.log2((table["mean_group"] + smallest_mean) / (table["mean_reference"] + smallest_mean))
+def _ranked(table: pd.DataFrame, fdr: float) -> pd.DataFrame:
+    """By the plain means, since the background takes up part of a strong contrast and so shrinks its fold change.
+
+    Adding one count keeps genes that few spots show from leading.
+    """
+    ratio = np.log2((table["mean_group"] + 1) / (table["mean_reference"] + 1))
     passes = (table["qval"] < fdr) & (ratio * table["log2_fold_change"] > 0)
     evidence = (table["log2_fold_change"] / table["se"]) if table["se"].notna().any() else table["log2_fold_change"]
     table = table.assign(score=ratio.where(passes, 0.0), evidence=evidence)

@@ -105,6 +105,8 @@ class Variance(NamedTuple):
     variance_p: np.ndarray
     dof_p: np.ndarray
     coefficients_qp: np.ndarray
+    # The share of the variance that comes with positive weights, less the share that comes with negative ones.
+    asymmetry_p: np.ndarray
 
 
 class Regression:
@@ -142,22 +144,22 @@ class Regression:
         log_variance_p = (posterior_mp * log_variance_mp).sum(0)
         doubt_p = (posterior_mp * np.square(log_variance_mp - log_variance_p)).sum(0) + 2 / self.dof
         coefficients_qp = np.einsum("mqp,mp->qp", fit.coefficients_mqp, posterior_mp)
-        residual_kp = values_kp - self.design_kq @ coefficients_qp
-        ratio_p, ratio_doubt_p = self._local_variance(residual_kp, weight_kp, np.sqrt(spectra_mk.T @ posterior_mp))
+        # Whitening and turning back to tiles leaves nearly independent residuals that still have a place.
+        sd_kp, vectors_tk = np.sqrt(spectra_mk.T @ posterior_mp), self.basis.vectors_tk
+        residual_tp = vectors_tk @ ((values_kp - self.design_kq @ coefficients_qp) / sd_kp)
+        weight_tp = vectors_tk @ (weight_kp * sd_kp)
+        leverage_tp = np.square(weight_tp) / np.square(weight_tp).sum(0)
+        ratio_p, ratio_doubt_p = self._local_variance(residual_tp, leverage_tp)
+        asymmetry_p = (np.sign(weight_tp) * leverage_tp).sum(0)
         # The log of a variance estimate with d degrees of freedom has a variance of about 2 / d.
-        return Variance(np.exp(log_variance_p) * ratio_p, 2 / (doubt_p + ratio_doubt_p), coefficients_qp)
+        return Variance(np.exp(log_variance_p) * ratio_p, 2 / (doubt_p + ratio_doubt_p), coefficients_qp, asymmetry_p)
 
-    def _local_variance(
-        self, residual_kp: np.ndarray, weight_kp: np.ndarray, sd_kp: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _local_variance(self, residual_tp: np.ndarray, leverage_tp: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The variance where the weights lie over the slide's overall, and the variance of that ratio.
 
-        Whitening and turning back to tiles leaves nearly independent residuals that still have a place. So a
-        sandwich estimate (HC2) can follow a variance that differs between groups or parts of the tissue.
+        This sandwich estimate (HC2) follows a variance that differs between groups or parts of the tissue.
         """
-        leverage_tp = np.square(self.basis.vectors_tk @ (weight_kp * sd_kp))
-        leverage_tp /= leverage_tp.sum(0)
-        squared_tp = np.square(self.basis.vectors_tk @ (residual_kp / sd_kp)) / np.maximum(1 - leverage_tp, 0.01)
+        squared_tp = np.square(residual_tp) / np.maximum(1 - leverage_tp, 0.01)
         ratio_p = (leverage_tp * squared_tp).sum(0) / np.maximum(squared_tp.mean(0), 1e-100)
         n_effective_p = 1 / np.square(leverage_tp).sum(0)
         trust_p = n_effective_p / (n_effective_p + self.settings.pooled_variance_tiles)

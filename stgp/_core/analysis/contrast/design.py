@@ -1,4 +1,4 @@
-"""What a contrast is given, and what it gives back."""
+"""What a contrast is given: the design over spots, and a way to pool their counts."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, Self
@@ -45,17 +45,6 @@ class Design:
 
     def rows(self, rows: np.ndarray) -> Self:
         return type(self)(*(values[rows] for values in vars(self).values()))
-
-
-class Effects(NamedTuple):
-    """The natural log of the fold change from x = 0 to 1, its standard error, and the degrees of freedom of their ratio.
-
-    Without replication `se_p` and `dof_p` are NaN; for a gene that was not seen on both sides, so is `log_fold_p`.
-    """
-
-    log_fold_p: np.ndarray
-    se_p: np.ndarray
-    dof_p: np.ndarray
 
 
 class ExplainedByCovariatesError(Exception):

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from stgp._core.analysis.contrast.design import Effects, Pooled
+from stgp._core.analysis.contrast.design import Pooled
+from stgp._core.analysis.contrast.effects import Effects
 
 _SIZE_ROUNDS, _CENTRE_ROUNDS = 3, 50
 # A pool's own size counts as this many molecules, which matters only for pools with hardly any.
@@ -46,4 +47,4 @@ def centred_on_unchanged(effects: Effects, anchors: np.ndarray) -> Effects:
     # The sandwich variance of an M-estimate. The floor on its curvature holds where there is no clear mode.
     curvature = max(weight_p @ (1 - distance_p**2), 0.3 * weight_p.sum())
     variance = np.square(weight_p * (fold_p - centre)).sum() / curvature**2
-    return Effects(effects.log_fold_p - centre, np.sqrt(effects.se_p**2 + variance), effects.dof_p)
+    return effects._replace(log_fold_p=effects.log_fold_p - centre, se_p=np.sqrt(effects.se_p**2 + variance))

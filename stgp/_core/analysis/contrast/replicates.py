@@ -19,7 +19,6 @@ from scipy.stats import chi2
 from stgp._core.analysis.contrast.balance import balancing_weights
 from stgp._core.analysis.contrast.design import (
     Design,
-    Effects,
     ExplainedByCovariatesError,
     Pool,
     Pooled,
@@ -30,6 +29,7 @@ from stgp._core.analysis.contrast.design import (
     unexplained,
     varies_within,
 )
+from stgp._core.analysis.contrast.effects import Effects
 from stgp._core.analysis.contrast.moderation import moderate
 from stgp._core.analysis.contrast.normalise import centred_on_unchanged, steady_size_ratios
 from stgp._core.analysis.contrast.settings import ContrastSettings
@@ -187,7 +187,7 @@ def _levels(pools: _Pools, anchors: np.ndarray, settings: ContrastSettings) -> E
     design_sq = _with_covariates(x_s, covariates_sc, settings)
     effects = _regress(score, start_sp, design_sq, size_sp > 0, count_sp.sum(0), anchors, settings)
     if not _has_replicates(x_s):
-        effects = Effects(effects.log_fold_p, *np.full((2, len(total_p)), np.nan))
+        effects = effects.without_test()
     return _only_where(estimable_p, effects)
 
 
@@ -271,11 +271,11 @@ def _regress(
     poisson_p = (np.square(fit.estimator_sp) / np.maximum(information_sp, 1e-300)).sum(0)
     variance_p = np.maximum(scale_p * (poisson_p + spread * np.square(fit.estimator_sp).sum(0)), poisson_p)
     se_and_dof = np.where(dof_p > 0, [np.sqrt(variance_p), moderated_dof_p], np.nan)
-    return Effects((fit.estimator_sp * working_sp).sum(0), *se_and_dof)
+    return Effects.symmetric((fit.estimator_sp * working_sp).sum(0), *se_and_dof)
 
 
 def _combined(paired: Effects, unpaired: Effects) -> Effects:
-    fold_2p, se_2p, dof_2p = np.stack([paired, unpaired], axis=1)
+    fold_2p, se_2p, dof_2p, _ = np.stack([paired, unpaired], axis=1)
     precision_2p, dof_2p = np.nan_to_num(se_2p**-2), np.nan_to_num(dof_2p, nan=1)
     tested_p = precision_2p.any(0)
     precision_p = np.where(tested_p, precision_2p.sum(0), np.nan)
@@ -284,4 +284,4 @@ def _combined(paired: Effects, unpaired: Effects) -> Effects:
     variance_p = (1 + 4 * (share_2p * (1 - share_2p) / dof_2p).sum(0)) / precision_p
     untested_p = np.where(np.isnan(fold_2p[0]), fold_2p[1], fold_2p[0])
     fold_p = np.where(tested_p, (share_2p * np.nan_to_num(fold_2p)).sum(0), untested_p)
-    return Effects(fold_p, np.sqrt(variance_p), 1 / (np.square(share_2p) / dof_2p).sum(0))
+    return Effects.symmetric(fold_p, np.sqrt(variance_p), 1 / (np.square(share_2p) / dof_2p).sum(0))

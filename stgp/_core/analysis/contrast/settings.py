@@ -28,6 +28,8 @@ class ContrastSettings:
     min_tile_share: float = 0.15
     # One sd of the design counts as this many sd of position, so that tiles are thin along it.
     design_weight: float = 0.25
+    # Likewise a unit of a covariate: a tile that mixes cell types is adjusted for them only roughly.
+    covariate_weight: float = 0.5
     # A spot's weight is 1 / (1 + this × its relative depth), since deep spots vary by more than their counting noise.
     depth_discount: float = 0.25
 
@@ -54,6 +56,8 @@ class ContrastSettings:
     tiles_per_pattern: int = 25
     # The slide's overall variance counts as this many tiles beside the variance found where the contrast lies.
     pooled_variance_tiles: float = 5.0
+    # The skew of an estimate whose variance all comes from one group. It evens out the two tails under the null.
+    skew: float = 1 / 3
 
     # A numeric design is cut into this many bins within each sample.
     n_bins: int = 6

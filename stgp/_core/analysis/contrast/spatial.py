@@ -16,7 +16,6 @@ from stgp._core.analysis.contrast.background import Basis, Regression, Tiles
 from stgp._core.analysis.contrast.border import border_profile
 from stgp._core.analysis.contrast.design import (
     Design,
-    Effects,
     Pool,
     Pooled,
     centred_within,
@@ -25,6 +24,7 @@ from stgp._core.analysis.contrast.design import (
     unexplained,
     varies_within,
 )
+from stgp._core.analysis.contrast.effects import Effects
 from stgp._core.analysis.contrast.normalise import centred_on_unchanged, steady_size_ratios
 from stgp._core.analysis.contrast.settings import ContrastSettings
 from stgp._core.analysis.contrast.tiling import make_tiles
@@ -44,11 +44,12 @@ def spatial_contrast(
     # A slide that holds one group only says nothing, since it has a level of its own.
     spots = np.flatnonzero(varies_within(design.x_n, design.slide_n)[design.slide_n])
     n_spots, design = len(design.x_n), _standardised(design.rows(spots))
-    residual_n = unexplained(design.x_n, design.covariates_nc, design.slide_n, settings.min_unexplained)
+    terms_nc = _terms(design.covariates_nc)
+    residual_n = unexplained(design.x_n, terms_nc, design.slide_n, settings.min_unexplained)
     n_slides = len(np.unique(design.slide_n))
     for n_tiles in (min(settings.n_tiles * n_slides**0.5, settings.max_tiles), settings.n_coarse_tiles):
-        n_tiles = max(int(n_tiles), 4 * (n_slides + design.covariates_nc.shape[1]))
-        tiles, weight_tn = _tiles(design, residual_n, n_tiles, settings)
+        n_tiles = max(int(n_tiles), 4 * (n_slides + terms_nc.shape[1]))
+        tiles, weight_tn = _tiles(design, terms_nc, residual_n, n_tiles, settings)
         pooled = pool(
             sp.csr_array((weight_tn.data, spots[weight_tn.indices], weight_tn.indptr), (len(tiles.x_t), n_spots))
         )
@@ -60,7 +61,7 @@ def spatial_contrast(
     renormalise = renormalise and len(anchors) >= settings.min_anchor_genes
     if renormalise:
         pooled = Pooled(pooled.count_tp, pooled.size_tp * steady_size_ratios(pooled.columns(anchors))[:, None])
-    effects = np.full((3, pooled.count_tp.shape[1]), np.nan)
+    effects = np.array(Effects.missing(pooled.count_tp.shape[1]))
     whole = Basis(tiles, settings)
     if not _is_testable(whole, settings):
         return Effects(*effects)
@@ -79,17 +80,20 @@ def spatial_contrast(
 
 
 def _standardised(design: Design) -> Design:
-    """Positions in units of their sd within slides, and covariates as the terms to adjust for."""
+    """Positions in units of their sd within slides."""
     position_nd = centred_within(design.position_nd.astype(np.float64), design.slide_n)
     position_nd /= np.sqrt(np.square(position_nd).sum(1).mean() / 2) or 1.0
-    terms_nc = covariate_terms(design.covariates_nc)[:, 1:]
-    if terms_nc.shape[1] * _SPOTS_PER_TERM > len(terms_nc):
-        terms_nc = design.covariates_nc.astype(np.float64)
-    return replace(design, position_nd=position_nd, covariates_nc=terms_nc)
+    return replace(design, position_nd=position_nd)
+
+
+def _terms(covariates_nc: np.ndarray) -> np.ndarray:
+    """Splines and products of the covariates, where there are spots enough."""
+    terms_nc = covariate_terms(covariates_nc)[:, 1:]
+    return terms_nc if terms_nc.shape[1] * _SPOTS_PER_TERM <= len(terms_nc) else covariates_nc
 
 
 def _tiles(
-    design: Design, residual_n: np.ndarray, n_tiles: int, settings: ContrastSettings
+    design: Design, terms_nc: np.ndarray, residual_n: np.ndarray, n_tiles: int, settings: ContrastSettings
 ) -> tuple[Tiles, sp.csr_array]:
     weight_n = 1 / (1 + settings.depth_discount * design.size_n / np.median(design.size_n))
     mass_n = weight_n * design.size_n
@@ -103,7 +107,7 @@ def _tiles(
         position_td,
         mean_tn @ np.square(design.position_nd - position_td[tile_n]).sum(1),
         np.rint(mean_tn @ design.slide_n),
-        mean_tn @ design.covariates_nc,
+        mean_tn @ terms_nc,
     )
     return tiles, weight_tn
 
@@ -224,4 +228,6 @@ class _Test:
         # Satterthwaite's degrees of freedom for a sum of variances.
         spread_p = own.variance_p**2 / own.dof_p + (1 / self.shared.dof_p) @ np.square(shared_fp)
         dof_p = np.minimum(variance_p**2 / np.maximum(spread_p, 1e-300), self.regression.dof)
-        return Effects(estimate.log_fold_p, np.sqrt(variance_p) / estimate.slope_p, dof_p)
+        # Counting noise alone leaves the statistic close to symmetric.
+        skew_p = self.regression.settings.skew * own.asymmetry_p * (1 - estimate.poisson_variance_p / variance_p)
+        return Effects(estimate.log_fold_p, np.sqrt(variance_p) / estimate.slope_p, dof_p, skew_p)

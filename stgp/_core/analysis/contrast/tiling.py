@@ -26,7 +26,8 @@ def make_tiles(
         )
         priority_n[inside_n] *= share / priority_n[inside_n].sum()
         priority_n[~inside_n] *= (1 - share) / priority_n[~inside_n].sum()
-    place_nd = np.column_stack([design.position_nd, settings.design_weight * residual_n / residual_n.std()])
+    design_n = settings.design_weight * residual_n / residual_n.std()
+    place_nd = np.column_stack([design.position_nd, design_n, settings.covariate_weight * design.covariates_nc])
     return _halve(place_nd, stratum_n, mass_n, priority_n, n_tiles)
 
 
