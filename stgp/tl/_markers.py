@@ -56,8 +56,8 @@ def markers(
     `sc.get.rank_genes_groups_df` and `sc.pl.rank_genes_groups_dotplot` take it with `key="mogp_markers"`:
 
     `names`, `scores`
-        The genes of each group by falling score. The score of a gene that passes is
-        log2((`mean_group` + 1) / (`mean_reference` + 1)). That of any other is 0, and those are in the order of their evidence.
+        The genes of each group by falling score. For a gene that passes, that is the log2 of
+        (`mean_group` + 1) / (`mean_reference` + 1). The others score 0, and are in the order of their evidence.
     `logfoldchanges`, `pvals`, `pvals_adj`, `se`, `lower`, `upper`, `mean_group`, `mean_reference`
         The columns of :func:`compare`.
 

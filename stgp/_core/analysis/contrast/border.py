@@ -25,10 +25,10 @@ def border_profile(tiles: Tiles, basis: Basis, anchors: Pooled, settings: Contra
     patterns_kf = eigh(rate_kp @ rate_kp.T, subset_by_index=[n_dimensions - n_patterns, n_dimensions - 1])[1]
 
     def log_likelihood(x_t: np.ndarray) -> float:
-        """From the patterns' t statistics, since those allow for a variance that differs from place to place."""
-        regression = Regression(basis.with_design(x_t), patterns_kf[:, :0], settings)
-        found = regression.variance(patterns_kf, regression.design_weights(regression.fit(patterns_kf).posterior()))
-        return np.sum(found.coefficients_qp[0] ** 2 / found.variance_p) / 2
+        """At each pattern's best background. It is not restricted, so that designs can be compared."""
+        noise_mf = Regression(basis.with_design(x_t), patterns_kf[:, :0], settings).fit(patterns_kf).noise_mp
+        deviance_mf = n_dimensions * np.log(noise_mf) + np.log(basis.spectra_mk).sum(1, keepdims=True)
+        return -0.5 * deviance_mf.min(0).sum()
 
     best_t, best = tiles.x_t, log_likelihood(tiles.x_t) + settings.min_border_evidence
     squared_tt = cdist(tiles.position_td, tiles.position_td, "sqeuclidean")

@@ -38,8 +38,11 @@ def centred_on_unchanged(effects: Effects, anchors: np.ndarray) -> Effects:
     if len(fold_p) == 0:
         return effects
     centre = np.median(fold_p)
-    # The kernel is wider than a gene's error, and wide enough to take in many genes however small their errors are.
-    width_p = 1.5 * np.sqrt(se_p**2 + (0.75 * np.median(np.abs(fold_p - centre))) ** 2 + 1e-12)
+    # The kernel is about as wide as a gene's error. It is wider where most genes differ by more than their errors.
+    beyond_errors = max(np.median(np.square(fold_p - centre) - se_p**2), 0)
+    scale_p = np.sqrt(se_p**2 + beyond_errors / 2 + 1e-12)
+    # It narrows with the number of genes at the rate that is best for estimating a mode.
+    width_p = 2.2 * len(fold_p) ** (-1 / 7) * scale_p
     for _ in range(_CENTRE_ROUNDS):
         distance_p = (fold_p - centre) / width_p
         weight_p = np.exp(-0.5 * distance_p**2) / width_p**2

@@ -30,15 +30,13 @@ class ContrastSettings:
     design_weight: float = 0.25
     # Likewise a unit of a covariate: a tile that mixes cell types is adjusted for them only roughly.
     covariate_weight: float = 0.5
-    # A spot's weight is 1 / (1 + this × its relative depth), since deep spots vary by more than their counting noise.
-    depth_discount: float = 0.25
 
     # The blurs of a border that are tried, in sd of the positions.
     border_widths: tuple[float, ...] = (0.025, 0.05, 0.1, 0.2)
     # Leading patterns of expression that choose among them.
     n_border_patterns: int = 6
     # The gain in log-likelihood that a blur needs over a sharp step, so that choosing one adds few false calls.
-    min_border_evidence: float = 10.0
+    min_border_evidence: float = 8.0
     # A blur must leave this much of the difference between the groups, or it describes their surroundings instead.
     min_blurred_gap: float = 0.4
 

@@ -95,15 +95,13 @@ def _terms(covariates_nc: np.ndarray) -> np.ndarray:
 def _tiles(
     design: Design, terms_nc: np.ndarray, residual_n: np.ndarray, n_tiles: int, settings: ContrastSettings
 ) -> tuple[Tiles, sp.csr_array]:
-    weight_n = 1 / (1 + settings.depth_discount * design.size_n / np.median(design.size_n))
-    mass_n = weight_n * design.size_n
-    tile_n = make_tiles(design, residual_n, mass_n, n_tiles, settings)
-    weight_tn = pooling_weights(tile_n, weight_n, design.size_n)
+    tile_n = make_tiles(design, residual_n, n_tiles, settings)
+    weight_tn = pooling_weights(tile_n, np.ones(len(tile_n)), design.size_n)
     mean_tn = pool_means(weight_tn, design.size_n)
     position_td = mean_tn @ design.position_nd
     tiles = Tiles(
         mean_tn @ design.x_n,
-        np.bincount(tile_n, mass_n),
+        np.bincount(tile_n, design.size_n),
         position_td,
         mean_tn @ np.square(design.position_nd - position_td[tile_n]).sum(1),
         np.rint(mean_tn @ design.slide_n),

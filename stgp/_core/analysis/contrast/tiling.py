@@ -12,14 +12,12 @@ from stgp._core.analysis.contrast.settings import ContrastSettings
 _MAX_BORDER_SPOTS = 20_000
 
 
-def make_tiles(
-    design: Design, residual_n: np.ndarray, mass_n: np.ndarray, n_tiles: int, settings: ContrastSettings
-) -> np.ndarray:
+def make_tiles(design: Design, residual_n: np.ndarray, n_tiles: int, settings: ContrastSettings) -> np.ndarray:
     """Each spot's tile. Positions are in units of their sd; `residual_n` is the design after the covariates."""
-    stratum_n, priority_n = design.slide_n, mass_n
+    stratum_n, priority_n = design.slide_n, design.size_n
     if design.two_groups:
         stratum_n = 2 * design.slide_n + design.x_n.astype(np.int64)
-        priority_n = mass_n / (settings.border_reach + _distance_to_other_group(design)) ** 2
+        priority_n = design.size_n / (settings.border_reach + _distance_to_other_group(design)) ** 2
         inside_n = design.x_n == 1
         share = np.clip(
             priority_n[inside_n].sum() / priority_n.sum(), settings.min_tile_share, 1 - settings.min_tile_share
@@ -28,7 +26,7 @@ def make_tiles(
         priority_n[~inside_n] *= (1 - share) / priority_n[~inside_n].sum()
     design_n = settings.design_weight * residual_n / residual_n.std()
     place_nd = np.column_stack([design.position_nd, design_n, settings.covariate_weight * design.covariates_nc])
-    return _halve(place_nd, stratum_n, mass_n, priority_n, n_tiles)
+    return _halve(place_nd, stratum_n, design.size_n, priority_n, n_tiles)
 
 
 def _distance_to_other_group(design: Design) -> np.ndarray:
