@@ -1,0 +1,200 @@
+"""False calls, power and cost of `compare` and `markers`.
+
+python benchmarks/contrasts.py regions [SLIDE ...]   regions and distances within a slide, beside a Wilcoxon test
+python benchmarks/contrasts.py cohort                patients split at random, beside Wilcoxon and PyDESeq2
+python benchmarks/contrasts.py markers [SLIDE ...]   the ranks of the cortex's textbook markers
+python benchmarks/contrasts.py reuse                 markers of domains found where there are none
+python benchmarks/contrasts.py cost                  one contrast against the fit
+python benchmarks/contrasts.py scale [CELLS]         time and memory on a simulated slide
+
+`cohort` needs `pip install pydeseq2`.
+"""
+
+import argparse
+import resource
+import time
+import warnings
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import scanpy as sc
+import scipy.sparse as sp
+from anndata import AnnData, read_h5ad
+from designs import FOLD, KINDS, draw_design, plant
+from heldout import add_data_option
+from scipy import stats
+
+import stgp
+
+TEXTBOOK = {"WM": ("MBP", "MOBP", "PLP1"), "L5": ("PCP4", "TMSB10"), "L6": ("KRT17",), "L2": ("HPCAL1",)}
+
+
+def load(data: Path, name: str, n_genes: int | None = None) -> AnnData:
+    """The most abundant genes of a slide, and the spots that have any. `her2st_cohort:A1` is one section."""
+    name, _, section = name.partition(":")
+    adata = read_h5ad(data / f"slides/{name}.h5ad")
+    adata = adata[adata.obs["section"] == section] if section else adata
+    total_p = np.asarray(adata.X.sum(0)).ravel()
+    adata = adata[:, np.sort(np.argsort(-total_p, kind="stable")[: np.count_nonzero(total_p)][:n_genes])]
+    adata = adata[np.asarray(adata.X.sum(1)).ravel() > 0].copy()
+    adata.obsm["spatial"] = np.asarray(adata.obsm["spatial"], dtype=np.float64)
+    return adata
+
+
+def barely_fit(adata: AnnData, library_key: str | None = None) -> AnnData:
+    """A comparison takes only sizes, slides and positions from the fit, and those do not depend on its training."""
+    genes = np.arange(adata.n_vars) < 3
+    stgp.tl.fit_mogp(adata, genes=genes, library_key=library_key, n_latent=2, max_epochs=1, progress=False)
+    return adata
+
+
+def ranks(adata: AnnData, genes: np.ndarray | slice = slice(None)) -> np.ndarray:
+    return stats.zscore(stats.rankdata(adata.X[:, genes].toarray() / np.asarray(adata.X.sum(1)), axis=0))
+
+
+def wilcoxon(ranks_np: np.ndarray, x_n: np.ndarray) -> np.ndarray:
+    """The rank-sum test on depth-normalised counts, with the correction for ties. For a distance it is Spearman's."""
+    correlation_p = stats.zscore(stats.rankdata(x_n)) @ ranks_np / len(x_n)
+    return 2 * stats.norm.sf(np.abs(correlation_p) * np.sqrt(len(x_n) - 1))
+
+
+def pydeseq2(adata: AnnData) -> pd.DataFrame:
+    from pydeseq2.dds import DeseqDataSet
+    from pydeseq2.ds import DeseqStats
+
+    sums = adata.to_df().groupby(adata.obs["patient"], observed=True).sum().astype(int)
+    samples = adata.obs.groupby("patient", observed=True)[["x"]].first()
+    with warnings.catch_warnings(action="ignore"):
+        model = DeseqDataSet(counts=sums, metadata=samples, design="~x", n_cpus=1, quiet=True)
+        model.deseq2()
+        test = DeseqStats(model, contrast=np.array([0, 1]), n_cpus=1, quiet=True)
+        test.summary()
+    fold, half_width = test.results_df["log2FoldChange"], stats.norm.ppf(0.95) * test.results_df["lfcSE"]
+    return pd.DataFrame({"pval": test.results_df["pvalue"], "lower": fold - half_width, "upper": fold + half_width})
+
+
+def scores(null_p: np.ndarray, planted: pd.DataFrame) -> dict[str, float]:
+    """Percentages, of one draw."""
+    found = {"false .05": null_p < 0.05, "false .001": null_p < 0.001}
+    found |= {"power .05": planted["pval"] < 0.05, "power .001": planted["pval"] < 0.001}
+    if "lower" in planted:
+        found["coverage"] = (planted["lower"] < np.log2(FOLD)) & (planted["upper"] > np.log2(FOLD))
+    return {name: 100 * np.mean(values) for name, values in found.items()}
+
+
+def regions(options: argparse.Namespace) -> None:
+    for name in options.names or ("dlpfc_151673", "xenium_breast", "slideseq_ovary_1h"):
+        adata, rows = barely_fit(load(options.data, name, 1000)), []
+        null_ranks_np = ranks(adata)
+        for kind in KINDS:
+            random = np.random.default_rng([options.seed, KINDS.index(kind)])
+            for _ in range(options.draws):
+                adata.obs["x"] = x_n = draw_design(adata.obsm["spatial"], kind, random)
+                planted, planted_p = plant(adata, x_n, random)
+                planted = planted[np.asarray(planted.X.sum(1)).ravel() > 0].copy()
+                table = stgp.tl.compare(barely_fit(planted), "x", genes=planted_p)
+                rows.append({"test": "stgp", "kind": kind} | scores(stgp.tl.compare(adata, "x")["pval"], table))
+                table = pd.DataFrame({"pval": wilcoxon(ranks(planted, planted_p), planted.obs["x"])})
+                rows.append({"test": "Wilcoxon", "kind": kind} | scores(wilcoxon(null_ranks_np, x_n), table))
+        results = pd.DataFrame(rows)
+        print(name, results.groupby(["test", "kind"], sort=False).mean().round(2), sep="\n")
+        print(results.drop(columns="kind").groupby("test").mean().round(2))
+        spread = results.query("test == 'stgp'")["false .05"]
+        print(f"false .05 by draw: median {spread.median():.1f}, worst {spread.max():.1f}, se {spread.sem():.1f}\n")
+
+
+def cohort(options: argparse.Namespace) -> None:
+    adata, random = barely_fit(load(options.data, "her2st_cohort"), "section"), np.random.default_rng(options.seed)
+    paired = stgp.tl.compare(
+        adata, "label", groups="invasive cancer", reference="connective tissue", sample_key="patient"
+    )
+    print(paired[paired["gene"] == "ERBB2"].to_string(index=False))
+    rows, null_ranks_np = [], ranks(adata)
+    splits = list(combinations(adata.obs["patient"].unique()[1:], 4))
+    for split, cases in enumerate(random.permutation(splits)):
+        adata.obs["x"] = x_n = adata.obs["patient"].isin(cases).to_numpy(dtype=np.float64)
+        null = stgp.tl.compare(adata, "x", sample_key="patient")["pval"]
+        rows.append({"test": f"stgp, all {len(splits)} splits"} | scores(null, pd.DataFrame({"pval": [np.nan]})))
+        if split < options.draws:
+            planted, planted_p = plant(adata, x_n, random)
+            table = stgp.tl.compare(barely_fit(planted, "section"), "x", sample_key="patient", genes=planted_p)
+            rows.append({"test": "stgp"} | scores(null, table))
+            table = pd.DataFrame({"pval": wilcoxon(ranks(planted, planted_p), x_n)})
+            rows.append({"test": "Wilcoxon"} | scores(wilcoxon(null_ranks_np, x_n), table))
+            rows.append({"test": "PyDESeq2"} | scores(pydeseq2(adata)["pval"], pydeseq2(planted)[planted_p]))
+    print(pd.DataFrame(rows).groupby("test").mean().round(2))
+
+
+def markers(options: argparse.Namespace) -> None:
+    for name in options.names or ("dlpfc_151673", "dlpfc_151674"):
+        adata = barely_fit(load(options.data, name))
+        stgp.tl.markers(adata, "label")
+        table = sc.get.rank_genes_groups_df(adata, None, key="mogp_markers")
+        table["rank"] = table.groupby("group", observed=True).cumcount() + 1
+        known = [gene in TEXTBOOK.get(group, ()) for group, gene in zip(table["group"], table["names"], strict=True)]
+        print(name, table[known].to_string(index=False), sep="\n")
+        print("markers:", (table["scores"] > 0).groupby(table["group"], observed=True).sum().to_dict())
+
+
+def without_domains(adata: AnnData, kind: str, random: np.random.Generator) -> AnnData:
+    """The slide's depths and gene frequencies, or its own spots at shuffled places."""
+    mean_np = np.outer(adata.X.sum(1), adata.X.sum(0)) / adata.X.sum()
+    if kind == "shuffled":
+        counts = adata.X[random.permutation(adata.n_obs)]
+    else:
+        counts = random.poisson(mean_np if kind == "Poisson" else random.gamma(10, mean_np / 10))
+    return AnnData(sp.csr_matrix(counts, dtype=np.float32), obsm={"spatial": adata.obsm["spatial"]})
+
+
+def reuse(options: argparse.Namespace) -> None:
+    slide, random, rows = load(options.data, "dlpfc_151673", 300), np.random.default_rng(options.seed), []
+    for kind in ("Poisson", "negative binomial", "shuffled") * options.draws:
+        adata = without_domains(slide, kind, random)
+        stgp.tl.split_counts(adata, rng=random)
+        for counts, (train, test) in {"same": (None, None), "split": ("train", "test")}.items():
+            stgp.tl.fit_mogp(adata, layer=train, progress=False)
+            stgp.tl.domains(adata, 4)
+            stgp.tl.markers(adata, layer=test)
+            table = sc.get.rank_genes_groups_df(adata, None, key="mogp_markers")
+            found = {
+                "p < .05": table["pvals"] < 0.05,
+                "p < .001": table["pvals"] < 0.001,
+                "q < .05": table["pvals_adj"] < 0.05,
+            }
+            rows.append({"tissue": kind, "counts": counts} | {name: 100 * hit.mean() for name, hit in found.items()})
+    print(pd.DataFrame(rows).groupby(["tissue", "counts"], sort=False).mean().round(2))
+
+
+def cost(options: argparse.Namespace) -> None:
+    adata, started = load(options.data, "dlpfc_151673", 3000), time.process_time()
+    stgp.tl.fit_mogp(adata, progress=False)
+    fitted = time.process_time()
+    stgp.tl.compare(adata, "label", groups="L5")
+    fit, contrast = fitted - started, time.process_time() - fitted
+    print(f"CPU seconds: fit {fit:.1f}, contrast {contrast:.1f}, ratio {contrast / fit:.2f}")
+
+
+def scale(options: argparse.Namespace) -> None:
+    whole = stgp.datasets.simulate(int(options.names[0]) if options.names else 1_000_000, 300, depth=100)
+    barely_fit(whole).obs["sample"] = pd.qcut(whole.obsm["spatial"][:, 0], 8)
+    for step in (10, 3, 1):
+        adata = whole if step == 1 else whole[::step].copy()
+        for sample_key in (None, "sample"):
+            started = time.process_time()
+            stgp.tl.compare(adata, "domain", groups="layer 2", sample_key=sample_key)
+            print(f"{adata.n_obs:,} cells, sample_key={sample_key}: {time.process_time() - started:.1f} CPU seconds")
+    print(f"peak memory of the process: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GiB")
+
+
+if __name__ == "__main__":
+    tasks = {task.__name__: task for task in (regions, cohort, markers, reuse, cost, scale)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("task", choices=tasks)
+    parser.add_argument("names", nargs="*")
+    add_data_option(parser)
+    parser.add_argument("--draws", type=int, default=20)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    tasks[options.task](options)
