@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ from stgp._data.sizes import SizeRule, Sizes
 from stgp._data.source import Source
 
 Group = str | int | bool
-Where = str | np.ndarray | pd.Series | Iterable[bool] | None
+Where: TypeAlias = str | np.ndarray | pd.Series | Iterable[bool] | None
 
 # After a subset to fewer genes than this, and to less than half, those left may all be chosen for changing.
 _MIN_GENES_LEFT = 200

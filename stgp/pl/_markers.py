@@ -76,6 +76,7 @@ def markers(
         return ax
     image = ax.imshow(mean_gp / np.nanmax(mean_gp, axis=0), cmap="Blues", vmin=0, vmax=1, aspect="auto")
     ax.figure.colorbar(image, ax=ax, label="mean over the highest", pad=0.015, fraction=0.05)
-    ax.scatter(*np.nonzero(score_gp > 0)[::-1], 16, "white", edgecolors="black", linewidths=0.6)
+    rows, columns = np.nonzero(score_gp > 0)
+    ax.scatter(columns, rows, 16, "white", edgecolors="black", linewidths=0.6)
     ax.set_title(f"dots: higher than the rest at q < {params['fdr']:g}", fontsize=9, loc="right")
     return ax

@@ -77,8 +77,10 @@ def markers(
         check_not_the_users(adata, name, {"uns": [name]})
     check_level(level)
     check_fdr(fdr)
-    if groupby is None and (groupby := f"{key}_domain") not in adata.obs:
-        raise UnknownNameError(f"{groupby!r} is not in adata.obs. Run stgp.tl.domains first, or pass groupby=.")
+    if groupby is None:
+        groupby = f"{key}_domain"
+        if groupby not in adata.obs:
+            raise UnknownNameError(f"{groupby!r} is not in adata.obs. Run stgp.tl.domains first, or pass groupby=.")
     comparison = Comparison(
         view, groupby, where=where, covariates=covariates, sample_key=sample_key, genes=genes, layer=layer
     )

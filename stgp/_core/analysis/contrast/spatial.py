@@ -114,7 +114,7 @@ def _genes_by_measured_tiles(pooled: Pooled) -> list[tuple[np.ndarray, np.ndarra
     """The genes that have any count, grouped by the tiles in which they were measured."""
     measured_pt, alike = np.ascontiguousarray((pooled.size_tp > 0).T), dict[bytes, list[int]]()
     for gene in np.flatnonzero(pooled.count_tp.any(0)):
-        alike.setdefault(measured_pt[gene].tobytes(), []).append(gene)
+        alike.setdefault(measured_pt[gene].tobytes(), []).append(int(gene))
     return [(measured_pt[genes[0]], np.array(genes)) for genes in alike.values()]
 
 
