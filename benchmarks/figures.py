@@ -63,6 +63,16 @@ def with_spots_held_out(adata: AnnData, out: Path) -> None:
     save(figure, out / "plots_checks.png", 100)
 
 
+def contrasts(adata: AnnData) -> Figure:
+    stgp.tl.markers(adata, "label")
+    table = stgp.tl.compare(adata, "label", groups="L5")
+    figure, axes = plt.subplot_mosaic("ab;cc", figsize=(9.5, 6.8), height_ratios=(1.5, 1), layout="constrained")
+    stgp.pl.markers(adata, ax=axes["c"])
+    stgp.pl.compare(table, ["PCP4", "FEZF2", "TMSB10", "SNAP25", "MBP", "KRT17", "HPCAL1"], ax=axes["b"])
+    stgp.pl.compare(table, ax=axes["a"])
+    return figure
+
+
 def of_the_whole_slide(adata: AnnData, out: Path) -> None:
     stgp.tl.fit_mogp(adata, progress=False)
     stgp.tl.domains(adata, 7)
@@ -78,6 +88,7 @@ def of_the_whole_slide(adata: AnnData, out: Path) -> None:
     stgp.pl.gene_embedding(adata, ax=axes[0])
     stgp.pl.spatial_genes(adata, ax=axes[1])
     save(figure, out / "plots_genes.png", 100)
+    save(contrasts(adata), out / "plots_contrasts.png", 100)
 
 
 def main() -> None:
