@@ -17,7 +17,7 @@ N_SEEDS = 4
 
 
 def measure(adata: AnnData, seed: int) -> np.ndarray:
-    """At fitted spots, new spots and in a hole: the mean sd, and coverage of the mean given the total, and absolute."""
+    """At fitted spots, new spots and in a hole: the mean sd, and coverage of each gene's share and absolute mean."""
     random, xy = np.random.default_rng(seed), adata.obsm["spatial"]
     distance = np.linalg.norm(xy - xy.max(0) * random.uniform(0.25, 0.75, 2), axis=1)
     hole = distance <= np.quantile(distance, 0.05)
@@ -26,15 +26,16 @@ def measure(adata: AnnData, seed: int) -> np.ndarray:
     rows = []
     for at, part in ((None, fitted), (adata[new], adata[new]), (adata[hole], adata[hole])):
         bounds, absolute = stgp.tl.predict_mogp(fitted, at).layers, part.layers["true_mean"]
-        given_total = absolute / absolute.sum(1, keepdims=True) * np.asarray(part.X.sum(1))
-        covered = (((bounds["lower"] <= mean) & (mean <= bounds["upper"])).mean() for mean in (given_total, absolute))
+        depth_free = stgp.tl.predict_mogp(fitted, at, size_factor=1).layers
+        pairs = (depth_free, absolute / absolute.sum(1, keepdims=True)), (bounds, absolute)
+        covered = (((layers["lower"] <= mean) & (mean <= layers["upper"])).mean() for layers, mean in pairs)
         rows.append((bounds["sd"].mean(), *covered))
     return np.array(rows)
 
 
 def main() -> None:
     print("Each cell: fitted spots, new spots, hole.\n")
-    print("| slide | mean sd | coverage, given the spot's total | coverage of the absolute mean |\n|---|---|---|---|")
+    print("| slide | mean sd | coverage of the gene's share | coverage of the absolute mean |\n|---|---|---|---|")
     for name, (n_obs, n_genes, depth) in SLIDES.items():
         slides = (stgp.datasets.simulate(n_obs, n_genes, depth=depth, rng=seed) for seed in range(N_SEEDS))
         columns = np.mean([measure(adata, seed) for seed, adata in enumerate(slides)], axis=0).T
