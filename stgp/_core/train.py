@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import torch
 from tqdm.auto import tqdm
 
-_FINAL_RATE = 0.03
-_MAX_RECOVERIES = 4
+_FINAL_RATE = 0.03  # of the full learning rate, where annealing ends
+_MAX_RECOVERIES = 4  # each halves the rate, and a loss that still fails has another cause
 
 
 class Stepper(Protocol):

@@ -37,10 +37,12 @@ def check_name(name: object) -> None:
         raise ValueError(f"key_added={name!r} could not be saved to h5ad or zarr. Choose a name without '/' or '\\'.")
 
 
-def check_target(data: Any, key_added: str, model: str, results: ResultNames, *, copy: bool) -> None:
+def check_target(
+    data: Any, key_added: str, model: str, results: ResultNames, *, copy: bool, gene_results: ResultNames | None = None
+) -> None:
     """Refuse, before any fitting, what would stop `save_fit` or make it destroy something.
 
-    `results` are the entries that every fit of this model writes.
+    `results` are the entries that every fit of this model writes for spots, and `gene_results` those for genes.
     """
     check_name(key_added)
     # A whole set of results without its fit is what `anndata.concat` leaves behind, and may be replaced.
@@ -50,7 +52,7 @@ def check_target(data: Any, key_added: str, model: str, results: ResultNames, *,
     if key_added in data.uns and not (is_fit(entry) or is_torn_fit):
         raise ValueError(f"uns[{key_added!r}] holds something that is not a stgp fit. Choose another key_added.")
     if key_added != model and not left_behind:
-        check_not_the_users(data, key_added, results)
+        check_not_the_users(data, key_added, {**results, **(gene_results or {})})
     if data.n_obs < 3:
         raise ValueError(f"A fit needs at least 3 spots or cells, and there are {data.n_obs}.")
     if not copy and data.is_view and data.isbacked:
@@ -61,11 +63,15 @@ def check_not_the_users(data: Any, key_added: str, results: ResultNames) -> None
     """Refuse to overwrite an entry that no fit wrote."""
     written = [data.uns[key].get("written", {}) for key in fit_keys(data)]
     for slot, names in results.items():
-        for name in names:
-            if name in getattr(data, slot) and not any(name in list(each.get(slot, ())) for each in written):
+        for name in (name for name in names if name in getattr(data, slot)):
+            replaceable = any(name in list(each.get(slot, ())) for each in written)
+            # A tool puts labels under `key_added` itself, so numbers there are another tool's.
+            if name == key_added and slot in ("obs", "var"):
+                replaceable = replaceable and getattr(data, slot)[name].dtype.kind not in "fb"
+            if not replaceable:
                 raise ValueError(
-                    f"key_added={key_added!r} would overwrite {slot}[{name!r}], which is not a result of a stored "
-                    f"fit. Choose another key_added, or delete {slot}[{name!r}] first."
+                    f"key_added={key_added!r} would overwrite {slot}[{name!r}], which is not an earlier result of "
+                    f"this tool. Choose another key_added, or delete {slot}[{name!r}] first."
                 )
 
 

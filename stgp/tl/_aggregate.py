@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from stgp._core.analysis.region_settings import SETTINGS
 from stgp._data.groups import read_groups
 from stgp._data.matrix import check_anndata
 from stgp._data.memory import check_memory
@@ -13,6 +14,7 @@ from stgp._data.mogp.targets import read_targets
 from stgp._data.mogp.view import FitView
 from stgp._data.options import Seed, as_seed, check_level
 from stgp._fitted.mogp.model import FittedMOGP
+from stgp._fitted.mogp.predictive import sampling_bytes
 from stgp._fitted.mogp.regions import MeasuredSpots, estimate_group_means
 
 _MAX_GROUPS = 100_000
@@ -62,7 +64,8 @@ def aggregate(
     -------
     Groups by genes. `X` is the mean over each group's spots of the expected count at the median size factor, and
     `layers["lower"]` and `layers["upper"]` bound the true mean. As in :func:`predict_mogp`, `layers["sd"]` is on
-    the log scale for counts: 0.1 means about ±10%. `obs` has the columns of `by`, and `n_spots`.
+    the log scale for counts: 0.1 means about ±10%. `layers["corrected"]` is `X` moved towards the group's own counts
+    as far as they call for; where the two differ much, trust it more. `obs` has the columns of `by`, and `n_spots`.
 
     Examples
     --------
@@ -88,16 +91,22 @@ def aggregate(
     columns, outputs = view.fitted(genes)
     remedy = "Ask for fewer genes with genes=, or for fewer groups."
     check_memory((len(obs), len(outputs)), remedy, itemsize=8 * _WORKING_COPIES)
+    n_latent = int(view.layout.params["n_latent"])
+    n_drawn = spots.n_obs if at is None else min(spots.n_obs, len(obs) * SETTINGS.max_drawn_places)
+    working = sampling_bytes(SETTINGS.n_draws if at is not None else 1, n_drawn, 1, n_latent, at is not None)
+    check_memory((working,), "Ask for fewer places.", itemsize=1, what="The joint posterior")
     targets = read_targets(view, at, size_factor="median")
     measured = _measured_spots(view, columns, layer) if at is None else None
-    found = estimate_group_means(FittedMOGP.load(view), targets, group_n, outputs, measured, level=level, seed=seed)
+    found, corrected = estimate_group_means(
+        FittedMOGP.load(view), targets, group_n, outputs, measured, level=level, seed=seed
+    )
     uns = {"by": np.array(obs.columns, dtype=object), "level": float(level), "counts": view.layout.counts}
     uns["depth_normalised"] = view.layout.counts and "size_factor" in view.layout.params
     return AnnData(
         found.expected,
         obs=obs.assign(n_spots=np.bincount(group_n[group_n >= 0])),
         var=pd.DataFrame(index=adata.var_names[columns]),
-        layers={"sd": found.sd, "lower": found.lower, "upper": found.upper},
+        layers={"sd": found.sd, "lower": found.lower, "upper": found.upper, "corrected": corrected},
         uns={"aggregate": uns, **_palettes(spots, obs)},
     )
 

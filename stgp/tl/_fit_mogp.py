@@ -15,7 +15,7 @@ from stgp._data.mogp.inputs import read_inputs
 from stgp._data.options import MAX_INDUCING, MAX_LATENT, Seed, as_seed, check_choice, check_count
 from stgp._data.store import check_target, save_fit
 from stgp._fitted.mogp.training import train_mogp
-from stgp.tl._mogp_results import gene_results
+from stgp.tl._mogp_results import gene_result_names, gene_results
 
 _MAX_BLOCKS = 100
 
@@ -143,7 +143,8 @@ def fit_mogp(
     """
     check_anndata(adata)
     uncertainty, state, tissue = f"{key_added}_uncertainty", f"X_{key_added}", f"X_{key_added}_spatial"
-    check_target(adata, key_added, "mogp", {"obs": [uncertainty], "obsm": [state, tissue]}, copy=copy)
+    for_spots = {"obs": [uncertainty], "obsm": [state, tissue]}
+    check_target(adata, key_added, "mogp", for_spots, copy=copy, gene_results=gene_result_names(key_added))
     seed, on = as_seed(rng), pick_device(device)
     params: dict[str, Any] = {
         "layer": layer,

@@ -7,6 +7,11 @@ import numpy as np
 from stgp._fitted.mogp.model import FittedMOGP
 
 
+def gene_result_names(key: str) -> dict[str, list[str]]:
+    var = [f"{key}_{name}" for name in ("fitted", "dispersion", "zero_inflation", "own_share")]
+    return {"var": var, "varm": [f"{key}_latent", f"{key}_latent_sd"]}
+
+
 def gene_results(fit: FittedMOGP, key: str, genes: np.ndarray) -> tuple[dict[str, dict[str, Any]], np.ndarray]:
     """The entries for the given rows of the fit's gene table, and the fingerprint of all its rows."""
 

@@ -1,3 +1,4 @@
+import math
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,9 @@ from stgp._data.mogp.targets import SizeChoice, read_targets
 from stgp._data.mogp.view import FitView
 from stgp._data.options import Seed, as_seed, check_count
 from stgp._fitted.mogp.model import FittedMOGP
+from stgp._fitted.mogp.predictive import sampling_bytes
 
 _MAX_SAMPLES = 100_000
-# Beside the result, for each place: copies of one sample, and of its state in the solver.
-_WORKING_SAMPLES, _WORKING_STATES = 4, 20
 
 
 def sample_mogp(
@@ -29,8 +29,9 @@ def sample_mogp(
 ) -> np.ndarray:
     """Draw from the posterior, jointly over places and genes.
 
-    Each sample is one whole slide that could be true, so any function of a sample, such as a sum over a region, has
-    the right spread over the samples. The cost is linear in places.
+    Each sample is one whole slide that could be true, so the samples of a sum over a region have the errors that
+    its places share. The cost is linear in places. For the mean of a large region of fitted spots, use
+    :func:`aggregate`, which also allows for the fit's own bias.
 
     Parameters
     ----------
@@ -61,7 +62,8 @@ def sample_mogp(
     outputs = view.fitted(genes)[1]
     targets = read_targets(view, at, library, size_factor)
     remedy = "Ask for fewer samples, fewer genes with genes=, or fewer places."
-    n_values = (n_samples + _WORKING_SAMPLES) * len(outputs) + _WORKING_STATES * int(view.layout.params["n_latent"])
-    check_memory((len(targets), n_values), remedy, what="The samples")
+    shape = n_samples, len(targets), len(outputs)
+    working = sampling_bytes(*shape, int(view.layout.params["n_latent"]), at is not None)
+    check_memory((4 * math.prod(shape) + working,), remedy, itemsize=1, what="The samples")
     check_count("n_samples", n_samples, maximum=_MAX_SAMPLES)
     return FittedMOGP.load(view).sample(targets, outputs, n_samples, noise=bool(noise), seed=as_seed(rng))

@@ -45,6 +45,7 @@ def test_another_fits_entries_are_not_read_as_ones_own(fitted, other_fit):
         ("obs", "mine", lambda adata: stgp.tl.domains(adata, 2, key_added="mine")),
         ("obs", "mine_confidence", lambda adata: stgp.tl.domains(adata, 2, key_added="mine")),
         ("var", "mine", lambda adata: stgp.tl.gene_modules(adata, 2, key_added="mine")),
+        ("var", "mine_dispersion", lambda adata: quick(adata, key_added="mine", copy=False)),
         ("obsm", "X_mine", lambda adata: quick(adata, key_added="mine", copy=False)),
     ],
 )
@@ -75,3 +76,8 @@ def test_key_added_and_refit(fitted):
     assert "foo_denoised" in fitted.layers
     with pytest.raises(KeyError, match="Did you mean 'foo'"):
         stgp.tl.predict_mogp(fitted, key="fooo")
+
+
+def test_key_added_never_overwrites_another_tools_result(fitted):
+    with pytest.raises(ValueError, match="not an earlier result of this tool"):
+        stgp.tl.domains(fitted, 2, key_added="mogp_uncertainty")

@@ -24,3 +24,13 @@ def test_genes_not_denoised_keep_their_counts(fitted, genes):
     layer, done = fitted.layers["mogp_denoised"], fitted.var["mogp_denoised"].to_numpy()
     assert sp.issparse(layer) == (len(genes) == 1) and set(fitted.var_names[done]) == set(genes)
     np.testing.assert_allclose(sp.csr_array(layer).toarray(), np.where(done, every, fitted.X.toarray()), rtol=1e-5)
+
+
+@pytest.mark.parametrize("genes", [["gene_4"], ["gene_9", "gene_4"]])
+def test_the_whole_layer_is_on_one_scale(fitted, genes):
+    denoise(fitted, genes=genes)
+    own, total = sp.csr_array(fitted.layers["mogp_denoised"]).toarray(), np.asarray(fitted.X.sum(1))
+    denoise(fitted, genes=genes, size_factor="median")
+    layer = fitted.layers["mogp_denoised"]
+    assert sp.issparse(layer) == (len(genes) == 1) and layer.dtype == np.float32
+    np.testing.assert_allclose(sp.csr_array(layer).toarray(), own * np.median(total) / total, rtol=1e-5)

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
-from mogp_cases import log_error, slide
+from mogp_cases import full, log_error, slide
 
+import stgp
 from stgp.tl import predict_mogp
 
 
@@ -60,3 +61,16 @@ def test_far_from_the_tissue_the_sd_is_the_spread_over_the_slide(tissue):
     fitted = tissue[0]
     far, spread = predict_mogp(fitted, [[1e7, 1e7]]), np.log(predict_mogp(fitted, size_factor="median").X).std(0)
     assert (far.layers["sd"][0] > 0.9 * spread).all()
+
+
+def test_intervals_of_the_absolute_mean_allow_for_the_noise_in_each_total():
+    adata = stgp.datasets.simulate(900, 60, depth=60)
+    new = np.arange(900) % 9 == 0
+    fitted = full(adata[~new])
+    for at, truth in ((None, fitted.layers["true_mean"]), (adata[new], adata[new].layers["true_mean"])):
+        bounds = predict_mogp(fitted, at).layers
+        assert 0.86 <= ((bounds["lower"] <= truth) & (truth <= bounds["upper"])).mean() <= 0.95
+    own, given = predict_mogp(fitted).layers, predict_mogp(fitted, size_factor="median").layers
+    np.testing.assert_allclose(np.log(given["upper"] / given["lower"]), 2 * 1.64485 * own["sd"], rtol=1e-3)
+    drawn = stgp.tl.sample_mogp(fitted[:100], noise=False)
+    assert ((own["lower"][:100] <= drawn) & (drawn <= own["upper"][:100])).mean() == pytest.approx(0.9, abs=0.02)

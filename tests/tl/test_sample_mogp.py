@@ -1,5 +1,7 @@
+import anndata as ad
 import numpy as np
 import pytest
+from mogp_cases import full, quick
 
 import stgp
 from stgp.tl import predict_mogp, sample_mogp
@@ -31,3 +33,53 @@ def test_samples_have_the_predicted_mean(tissue, copied):
         assert samples.shape == (6000, 5, 10) and (samples == samples.round()).all()
         error = samples.mean(0) - predict_mogp(part, at, genes=genes).X
         assert (np.abs(error) < 5 * samples.std(0) / 6000**0.5 + 0.01 * samples.mean(0)).all()
+
+
+@pytest.mark.parametrize("where", ["fitted", "new", "hole"])
+def test_draws_of_the_expected_value_have_the_predicted_intervals(tissue, where):
+    fitted, genes = tissue[0][:100], list(tissue[0].var_names[:20])
+    at = {"fitted": None, "new": tissue[1][:60], "hole": tissue[2]}[where]
+    samples = sample_mogp(fitted, at, genes=genes, noise=False, n_samples=300)
+    predicted = predict_mogp(fitted, at, genes=genes)
+    inside = (predicted.layers["lower"] <= samples) & (samples <= predicted.layers["upper"])
+    assert inside.mean() == pytest.approx(0.9, abs=0.03)
+    assert np.abs(samples.mean(0) / predicted.X - 1).mean() < 0.02
+
+
+def test_the_mean_over_a_hole_is_far_less_sure_than_independent_places_would_make_it(tissue):
+    fitted, _, hole = tissue
+    samples = sample_mogp(fitted, hole, noise=False, n_samples=200)[..., fitted.var["spatial"]]
+    assert np.median(samples.sum(1).var(0) / samples.var(0).sum(0)) > 5
+    lower, upper = np.quantile(samples.sum(1), [0.05, 0.95], axis=0)
+    truth = hole.layers["true_mean"].sum(0)[fitted.var["spatial"]]
+    assert ((lower <= truth) & (truth <= upper)).mean() > 0.75
+
+
+def test_slides_that_lie_on_top_of_each_other_are_drawn_apart(adata):
+    adata.obs["slide"] = np.tile(["a", "b"], 60)
+    fitted = quick(adata, library_key="slide", likelihood="gaussian", max_epochs=30)
+    places = np.tile([[3000.0, 3000.0]], (3, 1))
+    samples = sample_mogp(fitted, places, library=["a", "a", "b"], noise=False, n_samples=2000)
+    correlation = np.mean([np.corrcoef(samples[..., gene].T)[0] for gene in range(12)], axis=0)
+    assert correlation[1] > 0.3 and abs(correlation[2]) < 0.15
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dlpfc_151674", "xenium_breast"])
+def test_sums_over_held_out_patches_of_a_real_slide_are_covered(real_data, name):
+    adata = ad.read_h5ad(real_data / "slides" / f"{name}.h5ad")
+    adata = adata[:, np.argsort(-np.asarray(adata.X.sum(0)).ravel())[:300]]
+    xy, patch, random = np.asarray(adata.obsm["spatial"], float), np.full(adata.n_obs, -1), np.random.default_rng(0)
+    for k in range(10):
+        patch[np.argsort(np.linalg.norm(xy - random.choice(xy[patch < 0]), axis=1) + 1e9 * (patch >= 0))[:60]] = k
+    test, member = adata[patch >= 0], (patch[patch >= 0] == np.arange(10)[:, None]).astype(np.float32)
+    lower, upper = np.quantile(member @ sample_mogp(full(adata[patch < 0]), test), [0.05, 0.95], axis=0)
+    truth = member @ test.X.toarray()
+    assert 0.86 <= ((lower <= truth) & (truth <= upper)).mean() <= 0.94
+
+
+def test_the_memory_check_counts_the_work_beside_a_small_result(fitted, monkeypatch):
+    monkeypatch.setattr("stgp._data.memory.free_memory", lambda: 200 * 2**20)
+    assert sample_mogp(fitted, n_samples=10).shape == (10, 120, 12)
+    with pytest.raises(ValueError, match="The samples would take"):
+        sample_mogp(fitted, np.zeros((60_000, 2)), genes="gene_1", n_samples=5)

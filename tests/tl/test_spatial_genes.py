@@ -167,3 +167,15 @@ def test_shuffled_real_slides_are_calibrated(real_data, name):
     # Real genes are correlated, so the share of small p-values varies more than in the simulations.
     assert 0.01 < (var["mogp_spatial_pval"] < 0.05).mean() <= 0.1
     assert (var["mogp_spatial_qval"] < 0.05).sum() <= 1
+
+
+def test_the_score_ranks_even_the_strongest_genes():
+    adata = stgp.datasets.simulate(600, 20, depth=2000)
+    shallow = adata.obsm["spatial"][:, 0] < 600
+    adata.obs["depth"], levels = np.where(shallow, 0.2, 1.0), np.array([[20], [60], [200], [2000]])
+    adata.X = adata.X.toarray()
+    adata.X[:, :4] = np.random.default_rng(0).poisson(levels * shallow + 1).T
+    stgp.tl.fit_mogp(adata, size_factor="depth", max_epochs=1, progress=False)
+    stgp.tl.spatial_genes(adata)
+    score = adata.var["mogp_spatial_score"].to_numpy()[:4]
+    assert score[0] > 0.95 and (np.diff(score) > 0).all() and score[-1] < 1

@@ -6,9 +6,7 @@ heavy-tailed prior: mostly there is none, and at times it is far beyond the nois
 
 import numpy as np
 
-# The bias's sd, in units of the mean for counts and of the gene's sd for other values; and its prior probability.
-_BIAS_SDS = np.array([0.03, 0.06, 0.12, 0.25, 0.5, 1.0, 4.0])
-_PRIOR = np.array([0.85, 0.105, 0.028, 0.009, 0.004, 0.003, 0.001])
+from stgp._core.analysis.region_settings import SETTINGS
 
 
 def corrected_for_misfit(
@@ -20,11 +18,11 @@ def corrected_for_misfit(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The posterior mean and variance of the true mean. The fit has seen the counts that `observed` is the mean of."""
     # So the residual of a right fit has the counts' variance less the fit's.
-    fitted_variance = np.minimum(fitted_variance, 0.9 * observed_variance)
+    fitted_variance = np.minimum(fitted_variance, SETTINGS.max_fitted_variance * observed_variance)
     residual, noise_variance = observed - fitted, observed_variance - fitted_variance
-    widest = noise_variance + (_BIAS_SDS[-1] * unit) ** 2
+    widest = noise_variance + (SETTINGS.bias_sds[-1] * unit) ** 2
     total, trust, squared_trust = np.zeros((3, *fitted.shape))
-    for bias_sd, prior in zip(_BIAS_SDS, _PRIOR, strict=True):
+    for bias_sd, prior in zip(SETTINGS.bias_sds, SETTINGS.bias_prior, strict=True):
         variance = noise_variance + (bias_sd * unit) ** 2
         # Relative to the widest component, which keeps the sum above zero for any residual.
         weight = prior * np.sqrt(widest / variance) * np.exp(-0.5 * residual**2 * (1 / variance - 1 / widest))

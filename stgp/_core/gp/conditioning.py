@@ -4,10 +4,11 @@ import torch
 
 from stgp._core.gp.kriging import SpatialKernels
 from stgp._core.gp.neighbours import SpotFinder, earlier_neighbours
-from stgp._core.gp.vecchia import column_groups
+from stgp._core.gp.vecchia import N_EARLIER_NEIGHBOURS, column_groups
 from stgp._core.places import Places
 
-_N_SPOTS, _N_EARLIER_PLACES = 24, 16
+# A place depends on more spots than in the prior, since around a hole they lie to one side.
+_N_SPOTS = 24
 
 
 class ConditionedField:
@@ -24,7 +25,7 @@ class ConditionedField:
         finder: SpotFinder,
         places: Places,
         n_spots: int = _N_SPOTS,
-        n_earlier_places: int = _N_EARLIER_PLACES,
+        n_earlier_places: int = N_EARLIER_NEIGHBOURS,
     ) -> None:
         order_m = torch.randperm(len(places), generator=torch.Generator().manual_seed(0))
         self.rank_m, ordered, n_threads = order_m.argsort(), places[order_m], torch.get_num_threads()

@@ -14,7 +14,9 @@ def cholesky(matrix_mm: torch.Tensor) -> torch.Tensor:
     matrix_mm = matrix_mm.double()
     eye_mm = torch.eye(matrix_mm.shape[-1], dtype=torch.float64, device=matrix_mm.device)
     unit_mm = eye_mm * matrix_mm.detach().diagonal(dim1=-2, dim2=-1).mean(-1)[..., None, None]
-    if matrix_mm.device.type == "cpu":  # here a look at the outcome is free, and saves the ladder
+    if (
+        matrix_mm.device.type == "cpu"
+    ):  # here reading the outcome costs nothing, so more jitter is tried only on failure
         factor_mm, failed = torch.linalg.cholesky_ex(matrix_mm + _JITTERS[0] * unit_mm)
         if not failed.any():
             return factor_mm

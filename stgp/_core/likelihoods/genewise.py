@@ -10,6 +10,7 @@ from stgp._core.likelihoods.distributions import NegativeBinomial, Poisson, Zero
 
 LIKELIHOODS = ("zinb", "nb", "poisson", "gaussian")
 LOG_R_RANGE = (math.log(1e-2), math.log(1e4))
+START_GATE_LOGIT = -6.5  # next to no dropouts, until the counts ask for some
 _MIN_LOG_NOISE = math.log(1e-3)
 
 Genes = torch.Tensor | slice
@@ -29,7 +30,7 @@ class GeneLikelihood(nn.Module):
         self.intercept_p = nn.Parameter(torch.zeros(n_genes))
         self.effects_pc = nn.Parameter(torch.zeros(n_genes, n_effects))
         self.log_r_p = nn.Parameter(torch.full((n_genes,), 2.0))
-        self.gate_logit_p = nn.Parameter(torch.full((n_genes,), -6.5))
+        self.gate_logit_p = nn.Parameter(torch.full((n_genes,), START_GATE_LOGIT))
         self.log_noise_p = nn.Parameter(torch.full((n_genes,), -1.0))
 
     def per_gene(self) -> list[torch.Tensor]:

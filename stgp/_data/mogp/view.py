@@ -22,6 +22,9 @@ from stgp._data.source import Mask, Source, Totals
 from stgp._data.space import get_coordinates, get_libraries
 from stgp._data.store import load_fit
 
+# Another layer is taken for the fitted counts only if it holds this much of what these spots and genes should.
+_MIN_SHARE_OF_EXPECTED = 0.5
+
 
 class FitView:
     def __init__(self, adata: AnnData, key: str) -> None:
@@ -101,7 +104,19 @@ class FitView:
         """Each current gene's row at the fit."""
         fingerprint_p = as_fingerprint(self.adata.varm.get(f"{self.key}_latent"))
         fitted_p = self.stored["fingerprints"]["genes"]
+        if fingerprint_p is None:  # `anndata.concat` drops varm, and the genes' total counts serve as well
+            fingerprint_p, fitted_p = self._gene_totals(), self.layout.genes.total.astype(np.float32)
         return match_rows(self.adata.var_names, self.layout.genes.names, "gene", fingerprint_p, fitted_p)
+
+    def _gene_totals(self) -> np.ndarray | None:
+        """None unless they are sums of counts over as many spots as at the fit."""
+        if self.adata.n_obs != len(self.layout.spots.names):
+            return None
+        try:
+            mask = Mask.read(self.adata, self.layout.params.get("observed"))
+            return as_fingerprint(Source(self.adata, self.layout.params.get("layer"), mask, counts=True).scan().gene_p)
+        except (ValueError, KeyError):
+            return None
 
     @cached_property
     def output_of_gene(self) -> np.ndarray:
@@ -141,7 +156,8 @@ class FitView:
             source = Source(self.adata, layer, mask, self.layout.counts)
             return source, source.scan()
         fitted_layer = self.layout.params.get("layer")
-        if found := self._if_as_fitted(fitted_layer, mask, rows):
+        found = self._if_as_fitted(fitted_layer, mask, rows)
+        if found and (self._totals_are_exact(rows) or self._fullest_fitted_matrix(mask, rows) == fitted_layer):
             return found
         remedy = "Keep them in a layer before normalising, and pass it as layer=; or fit again."
         if (other := self._any_fitted_matrix(rows)) and other.layer is not None:
@@ -154,14 +170,32 @@ class FitView:
         return self._any_fitted_matrix(self.spots) if layer is None else self.source(layer)[0]
 
     def _any_fitted_matrix(self, rows: np.ndarray) -> Source | None:
-        fitted, observed = (self.layout.params.get(name) for name in ("layer", "observed"))
+        observed = self.layout.params.get("observed")
         if observed is not None and observed not in self.adata.layers:
             return None
         mask = Mask.read(self.adata, observed)
+        layer = self._fullest_fitted_matrix(mask, rows)
+        return None if isinstance(layer, bool) else Source(self.adata, layer, mask, self.layout.counts)
+
+    def _fullest_fitted_matrix(self, mask: Mask, rows: np.ndarray) -> str | bool | None:
+        """The layer that holds what was fitted, None for `X`, or False if there is none.
+
+        With both spots and genes subset, the stored totals are only upper bounds, which thinned counts pass too.
+        """
+        fitted, observed = (self.layout.params.get(name) for name in ("layer", "observed"))
+        expected = self.layout.spots.total[rows].sum() * self.layout.genes.share[self.genes].sum()
+        totals = {}
         for name in dict.fromkeys([fitted, None, *self.adata.layers]):
             if (name is None or name != observed) and (found := self._if_as_fitted(name, mask, rows)):
-                return found[0]
-        return None
+                if self._totals_are_exact(rows) or not self.layout.counts:
+                    return name
+                if name == fitted or found[1].spot_n.sum() > _MIN_SHARE_OF_EXPECTED * expected:
+                    totals[name] = found[1].spot_n.sum()
+        return max(totals, key=totals.__getitem__) if totals else False
+
+    def _totals_are_exact(self, rows: np.ndarray) -> bool:
+        layout = self.layout
+        return _is_permutation(rows, len(layout.spots.names)) or _is_permutation(self.genes, len(layout.genes.names))
 
     def _holds_other_counts(self) -> bool:
         """For when no matrix has the fitted totals: whether that is not just the work of normalising."""

@@ -20,6 +20,14 @@ SCORING_DRAWS = 64
 _BLOCK_ENTRIES = 2**20
 _BLOCK_PLACES = 8192
 _SAMPLING_ENTRIES = 2**24
+_NEIGHBOURS_A_PLACE = 8  # about how many spots' states a new place brings into a draw
+
+
+def sampling_bytes(n_samples: int, n_places: int, n_genes: int, n_latent: int, at_new_places: bool) -> int:
+    """About how much memory joint draws take while they work: a batch in several copies, and each place's tables."""
+    n_entries = n_places * max(n_genes, n_latent * (_NEIGHBOURS_A_PLACE if at_new_places else 1))
+    batch = max(n_entries, min(n_samples * n_entries, _SAMPLING_ENTRIES))
+    return 32 * batch + n_places * (6000 if at_new_places else 1000)
 
 
 class Predictive:
@@ -69,6 +77,11 @@ class Predictive:
         """The expected observation, dropouts included."""
         return eta_np.clamp_max(MAX_LOG_MEAN).exp() * self.kept_p if self.counts else eta_np
 
+    def noise_variance(self, expected_np: torch.Tensor) -> torch.Tensor:
+        if not self.counts:
+            return self.noise_sd_p.square().expand_as(expected_np)
+        return expected_np * (1 + self.likelihood.overdispersion(self.genes) * expected_np)
+
     def denoised(self, targets: Targets, y_np: torch.Tensor, observed_np: torch.Tensor) -> torch.Tensor:
         """The expected observation, given also each entry's own count."""
         eta = self.moments(targets)
@@ -88,8 +101,7 @@ class Predictive:
         draw: Callable[[int], torch.Tensor] = partial(posterior.draw, places, self.genes)
         width = len(self.genes)
         if isinstance(posterior, SplitPosterior):
-            # A new place brings several neighbours' states with it.
-            width = max(width, posterior.config["n_latent"] * (1 if places.spot_n is not None else 8))
+            width = max(width, posterior.config["n_latent"] * (1 if places.spot_n is not None else _NEIGHBOURS_A_PLACE))
             draw = SplitSampler(posterior, places, self.genes)
         for samples in torch.arange(n_samples).split(max(1, _SAMPLING_ENTRIES // (len(targets) * width))):
             eta_snp = self._eta(draw(len(samples)), targets)

@@ -4,9 +4,11 @@ from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 
 from stgp._core.analysis.misfit import corrected_for_misfit
+from stgp._core.analysis.region_settings import SETTINGS
 from stgp._core.models.split.posterior import SplitPosterior
 from stgp._core.models.split.sampling import variance_of_group_means
 from stgp._core.runtime import isolated
@@ -15,9 +17,6 @@ from stgp._data.source import Source
 from stgp._fitted.mogp.model import ExpressionEstimate, FittedMOGP
 from stgp._fitted.mogp.predictive import Predictive
 
-_N_DRAWS = 200
-# The places of a larger group differ so little in their common error that a sample of them shows it.
-_MAX_DRAWN_PLACES = 500
 _GENES_AT_ONCE = 512
 
 
@@ -38,8 +37,11 @@ def estimate_group_means(
     *,
     level: float,
     seed: int,
-) -> ExpressionEstimate:
-    """Groups by genes. `targets` are at the median size factor, and a place of group −1 is left out."""
+) -> tuple[ExpressionEstimate, np.ndarray]:
+    """Groups by genes: the estimate, and the mean corrected for misfit.
+
+    `targets` are at the median size factor, and a place of group −1 is left out.
+    """
     grouped = torch.from_numpy(np.flatnonzero(group_n >= 0))
     targets, groups = targets[grouped], torch.from_numpy(group_n)[grouped]
     with isolated(seed):
@@ -63,7 +65,7 @@ def estimate_group_means(
             centre[has_data], variance[has_data] = corrected_for_misfit(
                 *(part[has_data] for part in (mean, variance, observed, observed_variance, unit))
             )
-    return _interval(mean, centre, variance, predictive.counts, level)
+    return _interval(mean, centre, variance, predictive.counts, level), centre.astype(np.float32)
 
 
 def _mean_over_groups(predictive: Predictive, targets: Targets, group_n: torch.Tensor) -> torch.Tensor:
@@ -82,13 +84,13 @@ def _drawn_variance(predictive: Predictive, targets: Targets, group_n: torch.Ten
     order_n = order_n[group_n[order_n].argsort(stable=True)]
     size_g = group_n.bincount()
     rank_n = torch.arange(len(order_n)) - (size_g.cumsum(0) - size_g)[group_n[order_n]]
-    drawn = order_n[rank_n < _MAX_DRAWN_PLACES]
+    drawn = order_n[rank_n < SETTINGS.max_drawn_places]
     moments_2gp = torch.zeros(2, len(size_g), len(predictive.genes), dtype=torch.float64)
-    for eta_snp in predictive.joint_draws(targets[drawn], _N_DRAWS, regional_noise=True):
+    for eta_snp in predictive.joint_draws(targets[drawn], SETTINGS.n_draws, regional_noise=True):
         total_sgp = torch.zeros(len(eta_snp), *moments_2gp.shape[1:])
         total_sgp.index_add_(1, group_n[drawn], predictive.expected_of_draws(eta_snp))
-        mean_sgp = total_sgp.double() / size_g.clamp_max(_MAX_DRAWN_PLACES)[:, None]
-        moments_2gp += torch.stack([mean_sgp.sum(0), mean_sgp.square().sum(0)]) / _N_DRAWS
+        mean_sgp = total_sgp.double() / size_g.clamp_max(SETTINGS.max_drawn_places)[:, None]
+        moments_2gp += torch.stack([mean_sgp.sum(0), mean_sgp.square().sum(0)]) / SETTINGS.n_draws
     variance_gp = (moments_2gp[1] - moments_2gp[0].square()).clamp_min(0)
     return variance_gp / moments_2gp[0].square() if predictive.counts else variance_gp
 
@@ -98,32 +100,26 @@ def _observed_means(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each group's fitted mean moved by its residuals, and that estimate's variance; NaN where nothing was measured."""
     source, columns, targets = measured
-    # The last row gathers the spots that are in no group.
+    # The last row gathers the spots that are in no group, and repeated spots, which are no further evidence.
     sums_3gp = torch.zeros(3, len(mean_gp) + 1, len(columns), dtype=torch.float64)
-    row_n = torch.from_numpy(np.where(group_n >= 0, group_n, len(mean_gp)))
-    overdispersion_p = predictive.likelihood.overdispersion(predictive.genes)
+    is_repeat_n = pd.DataFrame({"spot": targets.places.spot_n, "group": group_n}).duplicated().to_numpy()
+    row_n = torch.from_numpy(np.where((group_n >= 0) & ~is_repeat_n, group_n, len(mean_gp)))
     for span, block in source.blocks():
         values_np, mask = block[:, columns], source.mask.part(columns, span)
         for rows in predictive.blocks(block.shape[0]):
             expected_np = predictive.expected(predictive.moments(targets[span][rows]).log_mean_exp)
-            y_np, observed_np = map(
-                torch.from_numpy, (values_np[rows].toarray(), mask.patterns_up[mask.pattern_n[rows]])
-            )
-            third_np = (
-                expected_np * (1 + overdispersion_p * expected_np) if predictive.counts else torch.ones_like(y_np)
-            )
-            sums_3gp.index_add_(
-                1, row_n[span][rows], (torch.stack([y_np, expected_np, third_np]) * observed_np).double()
-            )
-    total_gp, expected_gp, third_gp = sums_3gp[:, :-1].numpy()
+            parts = torch.from_numpy(values_np[rows].toarray()), expected_np, predictive.noise_variance(expected_np)
+            observed_np = torch.from_numpy(mask.patterns_up[mask.pattern_n[rows]])
+            sums_3gp.index_add_(1, row_n[span][rows], (torch.stack(parts) * observed_np).double())
+    total_gp, expected_gp, variance_gp = sums_3gp[:, :-1].numpy()
     if not predictive.counts:
-        n_observed_gp = np.where(third_gp > 0, third_gp, np.nan)
-        return mean_gp + (total_gp - expected_gp) / n_observed_gp, predictive.noise_sd_p.numpy() ** 2 / n_observed_gp
+        n_observed_gp = np.where(variance_gp > 0, variance_gp, np.nan) / predictive.noise_sd_p.numpy() ** 2
+        return mean_gp + (total_gp - expected_gp) / n_observed_gp, variance_gp / n_observed_gp**2
     expected_gp = np.where(expected_gp > 1e-6, expected_gp, np.nan)
     # Half a count keeps a group without any from claiming a mean of exactly zero.
     ratio_gp = (total_gp + 0.5) / (expected_gp + 0.5)
     # The variance of counts follows their true mean, which lies between the fitted and the observed one.
-    return mean_gp * ratio_gp, third_gp * (1 + ratio_gp) / 2 * (mean_gp / expected_gp) ** 2
+    return mean_gp * ratio_gp, variance_gp * (1 + ratio_gp) / 2 * (mean_gp / expected_gp) ** 2
 
 
 def _interval(

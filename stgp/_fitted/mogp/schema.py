@@ -142,7 +142,7 @@ def read_posterior(layout: Layout, outputs: OutputTable, arrays: Mapping[str, An
         posterior.set_spots(torch.tensor(spots.position), torch.tensor(spots.library), layout.training_offsets())
         if outputs.features.shape[1]:
             posterior.model.genes.set_features(torch.tensor(outputs.features))
-        if params["own_patterns"]:
+        if params.get("own_patterns"):
             posterior.own = _blank_own_patterns(arrays["own_patterns"], len(outputs.gene), shared["n_axes"])
     read_arrays(posterior_schema(posterior), arrays)
     return posterior.eval().requires_grad_(False)

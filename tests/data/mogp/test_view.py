@@ -143,3 +143,22 @@ def test_duplicate_names_go_by_position_until_they_must_be_looked_up(adata, refe
         stgp.tl.predict_mogp(adata[::-1])
     with pytest.raises(ValueError, match="'twin' is ambiguous"):
         stgp.tl.predict_mogp(adata[:, [1, 0, *range(2, 12)]])
+
+
+def test_renumbered_genes_are_refused_without_varm_too(numbered_fit):
+    part = numbered(numbered_fit[:, 3:].copy())
+    del part.varm["mogp_latent"]
+    with pytest.raises(ValueError, match=r"genes have names that other genes had"):
+        stgp.tl.predict_mogp(part)
+
+
+def test_thinned_counts_are_not_taken_for_the_fitted_ones_after_subsetting_both_ways(fitted):
+    part = fitted[:90, :8].copy()
+    expected, counts = stgp.tl.aggregate(part, "domain").layers["lower"], part.X.toarray()
+    part.X, part.layers["counts"] = np.random.default_rng(0).binomial(counts.astype(int), 0.2), counts
+    np.testing.assert_array_equal(stgp.tl.aggregate(part, "domain").layers["lower"], expected)
+    with pytest.raises(ValueError, match="pass layer='counts'"):
+        stgp.tl.denoise(part)
+    part.layers["unspliced"], part.X = part.X, np.log1p(part.layers.pop("counts"))
+    with pytest.warns(UserWarning, match=r"Neither adata\.X nor a layer"):
+        stgp.tl.aggregate(part, "domain")

@@ -23,7 +23,7 @@ class FoldChange(NamedTuple):
     def none(cls, counts_tp: torch.Tensor) -> "FoldChange":
         return cls(torch.ones_like(counts_tp), torch.ones_like(counts_tp), torch.zeros_like(counts_tp[0]))
 
-    def put(self, genes: torch.Tensor, other: "FoldChange", chosen_p: torch.Tensor) -> None:
+    def put(self, genes: torch.Tensor, other: "FoldChange", chosen_p: torch.Tensor | slice) -> None:
         for whole, part in zip(self, other, strict=True):
             whole[..., genes] = part[..., chosen_p]
 
@@ -46,14 +46,12 @@ class DiffuseModel:
     def prior_sd(self, counts_tp: torch.Tensor, expected_tp: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """By restricted likelihood on Pearson residuals: each gene's sd, or 0, and the noise's excess variance."""
         expected_tp = levelled(counts_tp, expected_tp)
-        # The floor keeps one count in a tile that expects none from ruling the fit.
-        floor_p = 0.1 * expected_tp.mean(0) + 1e-6
+        floor_p = SETTINGS.variance_floor * expected_tp.mean(0) + 1e-6
         variance_tp = expected_tp + floor_p
         power_kp = (self.axes_tk.T @ ((counts_tp - expected_tp) * variance_tp.rsqrt())).square_()
         weight_p = (expected_tp * variance_tp.rsqrt()).mean(0).square()
         best_sd_p, best_noise_p = torch.zeros_like(weight_p), power_kp.mean(0) + 1e-12
-        # Half the evidence that is needed, since this is only an approximation to it.
-        best_p = best_noise_p.log() - SETTINGS.diffuse_evidence / len(power_kp)
+        best_p = best_noise_p.log() - 2 * SETTINGS.diffuse_evidence / len(power_kp)
         for sd in SETTINGS.diffuse_sds:
             total_kp = (self.spectrum_k1 * (sd**2 * weight_p)).add_(1)
             noise_p = (power_kp / total_kp).mean(0) + 1e-12

@@ -34,6 +34,7 @@ class FocalModel:
         return 4 * difference_stp.square_().amax((0, 1)) > SETTINGS.patch_screen
 
     def fit(self, counts_tp: torch.Tensor, expected_tp: torch.Tensor) -> FoldChange:
+        """A gene without enough evidence gets exactly no change, and an evidence of zero."""
         expected_tp = levelled(counts_tp, expected_tp)
         total_p, count_stp, expected_stp = counts_tp.sum(0), self._sums(counts_tp), self._sums(expected_tp)
         level_stp = ((total_p - count_stp).clamp_min(0) + 1) / ((total_p - expected_stp).clamp_min(0) + 1)
@@ -41,18 +42,22 @@ class FocalModel:
         shape_stp, rate_stp = count_stp.double() + 1, (level_stp * expected_stp).double() + 1
         log_factor_stp = shape_stp.lgamma() - shape_stp * rate_stp.log()
         log_factor_stp += total_p * level_stp.double().log() + total_p - level_stp.double() * (total_p - expected_stp)
-        evidence_p = log_factor_stp.logsumexp((0, 1))
-        weight_stp = (log_factor_stp - evidence_p).clamp_min(-30).exp().float()
-        fold_stp = (shape_stp / rate_stp).float()
+        log_total_p = log_factor_stp.logsumexp((0, 1))
+        evidence_p = (log_total_p - math.log(len(self.sizes) * len(counts_tp))).float()
+        result, genes = FoldChange.none(counts_tp), (evidence_p > SETTINGS.patch_evidence).nonzero()[:, 0]
+        if len(genes) == 0:
+            return result
+        weight_stp = (log_factor_stp[..., genes] - log_total_p[genes]).clamp_min(-30).exp().float()
+        shape_stp, rate_stp, level_stp = (part[..., genes].float() for part in (shape_stp, rate_stp, level_stp))
+        exists_p = torch.sigmoid(evidence_p[genes] + SETTINGS.patch_log_odds)
         moments = []
-        for power, inside_stp in ((1, fold_stp), (2, fold_stp * (fold_stp + 1 / rate_stp.float()))):
+        for power, inside_stp in ((1, shape_stp / rate_stp), (2, shape_stp * (shape_stp + 1) / rate_stp.square())):
             outside_stp = weight_stp * level_stp**power
-            moments.append(outside_stp.sum((0, 1)) + self._spread(outside_stp * (inside_stp - 1)))
-        evidence_p = (evidence_p - math.log(len(self.sizes) * len(counts_tp))).float()
-        exists_p = torch.sigmoid(evidence_p + SETTINGS.patch_log_odds)
-        mean_tp, square_tp = (1 + exists_p * (moment_tp - 1) for moment_tp in moments)
-        mean_tp.clamp_min_(1e-3)
-        return FoldChange(mean_tp, square_tp.maximum(mean_tp.square()), evidence_p)
+            moment_tp = outside_stp.sum((0, 1)) + self._spread(outside_stp * (inside_stp - 1))
+            moments.append(exists_p * moment_tp + (1 - exists_p))
+        mean_tp = moments[0].clamp_min(1e-4)
+        result.put(genes, FoldChange(mean_tp, moments[1].maximum(mean_tp.square()), evidence_p[genes]), slice(None))
+        return result
 
     def _spread(self, values_stp: torch.Tensor) -> torch.Tensor:
         """For each tile, the sum over the patches that hold it: the transpose of `_sums`."""

@@ -35,8 +35,7 @@ class SlidePatterns:
         index_mk, distance_mk = self.tiling.nearest(position_md, SETTINGS.n_nearest_tiles)
         distance_mk = (distance_mk / self.tiling.spacing_t[index_mk]).clamp_max(1e3)
         weight_mk = (-0.5 * (distance_mk / SETTINGS.blend_width).square()).softmax(1)
-        # Within a tile, no place is much farther from the centre than this.
-        beyond_m1 = (distance_mk.amin(1, keepdim=True) - 0.7).clamp_min(0)
+        beyond_m1 = (distance_mk.amin(1, keepdim=True) - SETTINGS.tile_radius).clamp_min(0)
         return index_mk, weight_mk, (-beyond_m1 / SETTINGS.reach).exp()
 
     def moments(self, position_md: torch.Tensor, columns_o: torch.Tensor) -> Moments:

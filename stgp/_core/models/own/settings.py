@@ -6,9 +6,13 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class OwnPatternSettings:
     # Tiles.
-    min_tile_spots: int = 6  # fewer would cost more, and hold too few counts to tell anything
+    tile_spots: int = 6  # at least, on all but small slides; smaller tiles would cost more and gain little
+    small_slide_tiles: int = 512  # so few cost little, and a small slide needs them to show an edge
+    min_tile_spots: int = 3  # on any slide, so that a pattern is far smaller than a column of counts
     max_tiles: int = 1024  # on a slide; the cost grows with its square
     min_tiles: int = 16  # with fewer, a pattern cannot be told from noise
+    sampled_spots: int = 50  # for each tile, to place the tiles by
+    k_means_steps: int = 4  # enough to round off the rectangles that halving gives
     outlier_ratio: float = 10.0  # one spot counts for at most this many times its expectation
     outlier_floor: float = 3.0  # and this many counts more, so that rare genes are not cut
 
@@ -16,6 +20,7 @@ class OwnPatternSettings:
     diffuse_length: float = 3.0  # finer than most shared patterns, yet it pools dozens of tiles
     diffuse_sds: tuple[float, ...] = (0.03, 0.05, 0.08, 0.12, 0.18, 0.27, 0.4, 0.6, 0.9)  # of log expression
     diffuse_evidence: float = 3.0  # in nats; a gene without a pattern passes about once in a hundred
+    variance_floor: float = 0.1  # of a gene's mean, lest one count in a tile that expects none rule the fit
     diffuse_steps: int = 12  # of conjugate gradients, after which the error is far below the posterior sd
 
     # The focal part: round patches.
@@ -23,15 +28,27 @@ class OwnPatternSettings:
     max_patches: int = 4  # for a gene on a slide; the diffuse part takes any others
     patch_log_odds: float = -2.0  # a priori, that a gene has a patch anywhere
     patch_evidence: float = 1.0  # in nats, averaged over all patches; with less, the patch would hardly count
+    patch_roughness: float = 0.15  # of a patch's log fold change, as sd within it: no real patch is flat and round
     patch_screen: float = 13.0  # the squared z-score below which no patch reaches that evidence
+    min_dispersion_kept: float = 0.25  # of a gene's, since the variance that its pattern took over is a rough estimate
+
+    # Genes that are detached from the shared columns.
+    excess_noise_ratio: float = 3.0  # the fit's overdispersion over that within tiles, which cell types only raise
+    excess_noise: float = 0.5  # and this much more, so that small ones are not compared
+    max_log_total_error: float = 0.4  # a sound fit has each abundant gene's total to within a few percent
+    max_within_noise: float = 1.0  # with more, the gene differs from cell to cell, which tiles cannot hold
+    min_count_pairs: float = 300.0  # with fewer, the overdispersion within tiles is a guess
 
     # The share of a pattern that is the gene's own.
+    lone_share: float = 0.2  # above this on a slide, patches are also tried in place of the shared pattern
+    max_noise_left: float = 1.5  # times the fit's, which is too low for a gene that a shared column has overfitted
     n_gene_folds: int = 8  # so that a pattern of two genes is seldom taken for that of one
     faint_pattern: float = 0.08  # of the counts' noise variance, which a fit picks up; it keeps a flat gene near 0
 
     # Prediction. These decide what a stored fit predicts, so changing one changes the format.
     n_nearest_tiles: int = 6  # one ring around a place
     blend_width: float = 0.45  # narrow enough to keep an edge, wide enough to hide the tiles
+    tile_radius: float = 0.7  # few places within a tile are farther from its centre
     reach: float = 2.0  # into a gap, before the pattern fades
     error_length: float = 2.0  # over which the errors of a pattern are correlated
 

@@ -6,10 +6,11 @@ from typing import Self
 import numpy as np
 import torch
 
+from stgp._core.analysis.settings import SpatialTestSettings
 from stgp._core.analysis.tiles import tile
 from stgp._core.models.own.settings import SETTINGS
 
-_SAMPLED_SPOTS_A_TILE, _LLOYD_STEPS = 50, 4
+_HALVING = SpatialTestSettings(min_spots_per_tile=SETTINGS.min_tile_spots)
 
 
 class Tiling:
@@ -23,15 +24,16 @@ class Tiling:
     @classmethod
     def of(cls, position_nd: torch.Tensor) -> Self | None:
         """Halve the slide again and again, then round off the tiles by k-means. None if there are too few."""
-        n_tiles = min(len(position_nd) // SETTINGS.min_tile_spots, SETTINGS.max_tiles)
+        n_tiles = max(len(position_nd) // SETTINGS.tile_spots, SETTINGS.small_slide_tiles)
+        n_tiles = min(n_tiles, len(position_nd) // SETTINGS.min_tile_spots, SETTINGS.max_tiles)
         if n_tiles < SETTINGS.min_tiles:
             return None
         n_halvings = int(np.log2(n_tiles))
         order_n = torch.randperm(len(position_nd), generator=torch.Generator().manual_seed(0))
-        some_nd = position_nd[order_n[: _SAMPLED_SPOTS_A_TILE * n_tiles].sort().values]
-        finest_n, n_finest_halvings = tile(some_nd.numpy(), np.ones(len(some_nd)))
+        some_nd = position_nd[order_n[: SETTINGS.sampled_spots * n_tiles].sort().values]
+        finest_n, n_finest_halvings = tile(some_nd.numpy(), np.ones(len(some_nd)), _HALVING)
         tile_n = torch.from_numpy(finest_n >> (n_finest_halvings - n_halvings))
-        for _ in range(_LLOYD_STEPS):
+        for _ in range(SETTINGS.k_means_steps):
             _, tile_n, count_t = tile_n.unique(return_inverse=True, return_counts=True)
             sum_td = torch.zeros(len(count_t), some_nd.shape[1]).double().index_add_(0, tile_n, some_nd.double())
             tiling = cls((sum_td / count_t[:, None]).float())

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from stgp._core.models.own.fit import SharedFit, fit_own_patterns
 from stgp._core.models.split.blocks import Blocks
 from stgp._core.models.split.fit import schedule_for, settle_unobserved
 from stgp._core.models.split.model import SplitModel
+from stgp._core.models.split.own_patterns import own_patterns_of
 from stgp._core.models.split.posterior import SplitPosterior
 from stgp._core.models.split.stepper import Learned, SplitStepper
 from stgp._core.models.start import start_given_scores
@@ -49,10 +49,7 @@ def add_split_genes(
         train(stepper, schedule, progress=progress, label="Adding genes")
     settle_unobserved(added.cpu().genes, data)
 
-    own = None
-    if posterior.own is not None:
-        trained = SharedFit(added.likelihood, posterior.loc_nj, posterior.sd_nj, *added.genes.loading_moments())
-        own = fit_own_patterns(data, trained, shaped_the_states=False)
+    own = None if posterior.own is None else own_patterns_of(added, data, posterior, shaped_the_states=False)
     grown = deepcopy(posterior)
     grown.append_genes(added, own)
     return grown

@@ -37,7 +37,7 @@ class Blocks:
         self.loc_nj, self.log_sd_nj, self.device = loc_nj, log_sd_nj, loc_nj.device
         self.n_threads, self.trainable = n_threads, trainable
         self.streamed = not fits_on_device(8 * len(data.values) + data.patterns_up.numel(), self.device)
-        # A step has a fixed cost, which large blocks spread; two or more let the genes move oftener than the spots.
+        # Blocks are large, since each step has a fixed cost. With at least two, genes step more often than spots.
         entries = 2**22 if self.device.type == "cpu" else 2**25
         self.split(max(2, round(data.n_spots / max(entries / data.n_genes, 2048))))
 

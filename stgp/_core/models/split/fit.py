@@ -7,10 +7,10 @@ import torch
 from stgp._core.gp.neighbours import earlier_neighbours
 from stgp._core.gp.vecchia import N_EARLIER_NEIGHBOURS, NeighbourPrior
 from stgp._core.models.completion import completed_start, needs_completion
-from stgp._core.models.own.fit import SharedFit, fit_own_patterns
 from stgp._core.models.split.blocks import Blocks
 from stgp._core.models.split.calibrate import fit_mixture, pick_held, without_spots
 from stgp._core.models.split.genes import GeneLatents
+from stgp._core.models.split.own_patterns import own_patterns_of
 from stgp._core.models.split.posterior import SplitPosterior
 from stgp._core.models.split.settings import SETTINGS
 from stgp._core.models.split.stepper import SplitStepper
@@ -92,8 +92,8 @@ def fit_split(
     if family != "gaussian":
         fit_mixture(posterior, data, blocks.order_n[held_n], cross_validated_nj)
     if own_patterns:
-        shared = SharedFit(model.likelihood, posterior.loc_nj, posterior.sd_nj, *posterior.loadings)
-        posterior.own = fit_own_patterns(data, shared, shaped_the_states=True)
+        posterior.own = own_patterns_of(model, data, posterior, shaped_the_states=True)
+        posterior.forget_loadings()
     return posterior, history
 
 

@@ -37,6 +37,11 @@ class GeneLatents(nn.Module):
     def set_features(self, features_pf: torch.Tensor) -> None:
         self.features_pf[:, :-1] = features_pf
 
+    @torch.no_grad()
+    def switch_off(self, genes: torch.Tensor) -> None:
+        """Make these genes' loadings negligible."""
+        self.log_amplitude_p[genes] = -10
+
     def prior_loc(self) -> torch.Tensor:
         return self.features_pf @ self.prior_map_fj
 

@@ -62,7 +62,8 @@ class SplitPosterior(nn.Module):
         self.register_buffer("spacing", torch.ones(()))
 
     def set_spots(self, position_nd: torch.Tensor, library_n: torch.Tensor, offset_n: torch.Tensor) -> None:
-        self.position_nd, self.library_n, self.log_size_n = position_nd, library_n, offset_n.clamp_min(-5)
+        # New places copy deep spots more often, and one wild count must not make its spot everyone's source.
+        self.position_nd, self.library_n, self.log_size_n = position_nd, library_n, offset_n.clamp(-5, 4)
 
     def append_genes(self, added: SplitModel, own: OwnPatterns | None) -> None:
         if self.own is not None and own is not None:
@@ -70,6 +71,10 @@ class SplitPosterior(nn.Module):
         for mine, theirs in zip(self.model.per_gene(), added.per_gene(), strict=True):
             mine.data = torch.cat([mine.data, theirs.data])
         self.config = self.config | {"n_genes": len(self.likelihood.intercept_p)}
+        self.forget_loadings()
+
+    def forget_loadings(self) -> None:
+        """They are cached, so call this after changing the genes."""
         vars(self).pop("loadings", None)
 
     @property
@@ -180,7 +185,7 @@ class SplitPosterior(nn.Module):
         for first in range(0, len(genes), step):
             columns = slice(first, first + step)
             some = [part[columns] for part in loadings]
-            own = _mixable(Moments(*(part[:, columns] for part in result)))
+            of_kriged = _mixable(Moments(*(part[:, columns] for part in result)))
             tables = _mixable(gaussian_moments(near, *some))
             averages = zip(
                 *([part.mean(0) for part in _mixable(gaussian_moments(s, *some))] for s in slides), strict=True
@@ -189,7 +194,7 @@ class SplitPosterior(nn.Module):
                 weights.kriged_m[:, None] * kriged_mp
                 + weighted_rows(table_up, weights.near_mk, index_mk)
                 + weights.anywhere_m[:, None] * torch.stack(average)[slide_m]
-                for kriged_mp, table_up, average in zip(own, tables, averages, strict=True)
+                for kriged_mp, table_up, average in zip(of_kriged, tables, averages, strict=True)
             )
             for part, mixed in zip(result, (mean, (square - mean.square()).clamp_min(1e-8), exp.log()), strict=True):
                 part[:, columns] = mixed

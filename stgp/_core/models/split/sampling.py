@@ -111,9 +111,10 @@ class NewPlaceStates:
     def _choose(self, n_samples: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Each place's part of the mixture, and a uniform number that picks a spot from anywhere.
 
-        Every part draws an exponential time, and the least time over weight wins, which gives each part its
-        probability. Places that read their times from a common table tend to copy the same spot. A place does so
-        just often enough for two places to be as correlated as their tissue.
+        A part is chosen by a race: each gets an exponential random time, divided by its weight, and the shortest
+        wins. That gives each part its probability. A place takes its times either from a table that all places
+        share, which makes neighbours copy the same spot, or from a private one. It shares with the probability that
+        makes two places as correlated as their tissue.
         """
         (n_places, n_parts), n_spots = self.weight_mk.shape, len(self.loc_uj)
         # Nearby places mostly agree on which neighbour comes first in a random order, so it can key the other parts.

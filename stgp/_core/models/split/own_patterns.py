@@ -1,0 +1,18 @@
+"""Give the genes of a trained split model their own patterns."""
+
+from stgp._core.models.own.fit import fit_own_patterns
+from stgp._core.models.own.patterns import OwnPatterns
+from stgp._core.models.own.sums import SharedFit
+from stgp._core.models.split.model import SplitModel
+from stgp._core.models.split.posterior import SplitPosterior
+from stgp._core.observations import Observations
+
+
+def own_patterns_of(
+    model: SplitModel, data: Observations, spots: SplitPosterior, *, shaped_the_states: bool
+) -> OwnPatterns:
+    """`model` has the genes of `data`, and gives up to the patterns what they take over. `spots` has the states."""
+    shared = SharedFit(model.likelihood, spots.loc_nj, spots.sd_nj, *model.genes.loading_moments())
+    patterns, detached = fit_own_patterns(data, shared, shaped_the_states=shaped_the_states)
+    model.genes.switch_off(detached)
+    return patterns
