@@ -88,6 +88,8 @@ def of_the_whole_slide(adata: AnnData, out: Path) -> None:
     stgp.pl.gene_embedding(adata, ax=axes[0])
     stgp.pl.spatial_genes(adata, ax=axes[1])
     save(figure, out / "plots_genes.png", 100)
+    means = stgp.tl.aggregate(adata, "label", genes=["MBP", "PCP4", "HPCAL1"])
+    save(stgp.pl.aggregate(means)[0].figure, out / "aggregate.png", 100)
     save(contrasts(adata), out / "plots_contrasts.png", 100)
 
 

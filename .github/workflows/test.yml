@@ -36,6 +36,7 @@ jobs:
           activate-environment: true
       - run: uv pip install --resolution ${{ matrix.resolution }} --editable ".[test]"
       - run: pytest -n 2
+      - run: pytest -n 2 -m slow
 
   lint:
     runs-on: ubuntu-latest

@@ -7,7 +7,7 @@ import numpy as np
 
 import stgp
 from stgp._data.lookup import UnknownNameError, suggest
-from stgp._data.migrations import STEPS
+from stgp._data.migrations import FORMAT_VERSION, STEPS
 
 _SLOTS = ("obs", "var", "obsm", "varm", "layers", "uns")
 _BOOKKEEPING = ("format_version", "stgp_version", "contents", "written")
@@ -16,10 +16,6 @@ _BOOKKEEPING = ("format_version", "stgp_version", "contents", "written")
 Annotations = Mapping[str, Mapping[str, Any]]
 # Slot to keys.
 ResultNames = Mapping[str, Iterable[str]]
-
-
-def format_version(model: str) -> int:
-    return 1 + len(STEPS.get(model, STEPS["mogp"]))
 
 
 def is_fit(entry: object) -> bool:
@@ -126,11 +122,11 @@ def load_fit(data: Any, key: str, model: str | None = None) -> Mapping[str, Any]
         fits = fit_keys(data)
         hint = f"Pass key=. {suggest(key, fits)}" if fits else f"Run stgp.tl.fit_{model or 'mogp'} first."
         raise UnknownNameError(f"There is no fit in uns[{key!r}]. {hint}")
-    version, current = int(stored["format_version"]), format_version(stored["model"])
-    if version > current:
+    version = int(stored["format_version"])
+    if version > FORMAT_VERSION:
         raise ValueError(
             f"uns[{key!r}] has format version {version} (stgp {stored.get('stgp_version')}), and "
-            f"stgp {stgp.__version__} reads up to format version {current}. Upgrade stgp, or fit again."
+            f"stgp {stgp.__version__} reads up to format version {FORMAT_VERSION}. Upgrade stgp, or fit again."
         )
     if model is not None and stored["model"] != model:
         raise ValueError(f"uns[{key!r}] is from fit_{stored['model']}, and this needs one from fit_{model}. Pass key=.")
@@ -150,7 +146,7 @@ def _stamped(record: Mapping[str, Any]) -> dict[str, Any]:
     """The record as it is stored, with its versions and the list of its entries."""
     record = plain({name: entry for name, entry in record.items() if name not in _BOOKKEEPING})
     contents = np.array(list(_paths(record)), dtype=object)
-    versions = {"format_version": format_version(record["model"]), "stgp_version": stgp.__version__}
+    versions = {"format_version": FORMAT_VERSION, "stgp_version": stgp.__version__}
     return {**record, **versions, "contents": contents}
 
 

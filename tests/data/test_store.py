@@ -6,6 +6,7 @@ import pytest
 from mogp_cases import quick, slide
 
 import stgp
+from stgp._data.migrations import FORMAT_VERSION, STEPS
 
 MERGES = ["same", "unique", "first", "only", None]
 
@@ -81,3 +82,10 @@ def test_key_added_and_refit(fitted):
 def test_key_added_never_overwrites_another_tools_result(fitted):
     with pytest.raises(ValueError, match="not an earlier result of this tool"):
         stgp.tl.domains(fitted, 2, key_added="mogp_uncertainty")
+
+
+def test_every_model_has_a_step_and_a_fixture_for_each_format():
+    fixtures = {path.stem for path in (Path(__file__).parents[1] / "fixtures").glob("*.h5ad")}
+    assert {len(steps) for steps in STEPS.values()} == {FORMAT_VERSION - 1}
+    for model in ("mogp_split", "mogp_joint", "gplvm", "dgp"):
+        assert {f"{model}_v{version + 1}" for version in range(FORMAT_VERSION)} <= fixtures

@@ -89,8 +89,6 @@ def test_joined_fits_give_the_first_ones_answers_or_ask_for_a_new_fit(data, make
     else:
         with pytest.raises((ValueError, UnknownNameError), match=r"stgp\.tl\.fit_gplvm"):
             answers(joined, make)
-    if uns_merge == "only":  # it keeps a few stray entries, which nothing marks as those of a fit
-        joined.uns.pop("gplvm", None)
     assert np.isfinite(answers(fit(joined, views=VIEWS[make], max_epochs=1), make)).all()
 
 
