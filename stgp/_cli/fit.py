@@ -28,7 +28,7 @@ def _number_or(*words: str) -> Any:
 @click.command(no_args_is_help=True, short_help="Fit slides, and write an .h5ad file and a report for each.")
 @click.argument("slides", nargs=-1, type=_PATH, metavar="[SLIDE]...")
 @click.option("--out", "-o", required=True, type=_PATH, metavar="DIR", help="Folder for the outputs.")
-@click.option("--samples", type=_PATH, metavar="SHEET", help="CSV file with the columns sample and path.")
+@click.option("--samples", type=_PATH, metavar="SHEET", help="CSV file: sample, path, and any columns for obs.")
 @click.option("--coordinates", type=_PATH, metavar="TABLE", help="Names, x and y, if SLIDE is a table of counts.")
 @click.option("--bin-size", type=_COUNT, metavar="UM", help="Visium HD bin size.  [default: 8]")
 @click.option("--jobs", "-j", type=_COUNT, metavar="N", help="Slides to fit at once on this machine.  [default: 1]")
@@ -37,7 +37,7 @@ def _number_or(*words: str) -> Any:
 @click.option("--n-domains", type=_COUNT, metavar="N", help="Find this many domains.")
 @click.option("--spatial-genes", is_flag=True, help="Test each gene for a spatial pattern.")
 @click.option("--markers", is_flag=True, help="Find domains and their marker genes, as DIR/NAME.markers.csv.")
-@click.option("--joint", is_flag=True, help="Also fit all slides together, as joint.h5ad.")
+@click.option("--joint", is_flag=True, help="Also fit all slides together, for shared domains, as joint.h5ad.")
 @click.option("--no-calibration", is_flag=True, help="Skip the second, held-out fit; about twice as fast.")
 @click.option("--quiet", "-q", is_flag=True, help="Print only failures.")
 @click.option("--layer", metavar="NAME", help="Layer with the raw counts.  [default: X]")
@@ -64,6 +64,7 @@ def _number_or(*words: str) -> Any:
 @click.option(
     "--tighter-bound/--no-tighter-bound", default=None, help="With --embedding joint and --likelihood gaussian."
 )
+@click.option("--own-patterns/--no-own-patterns", default=None, help="A pattern of its own for a gene that needs one.")
 @click.option("--gene-prior", metavar="NAME", help="varm entry with features of the genes.")
 @click.option("--key-added", metavar="KEY", help="Prefix of the results.  [default: mogp]")
 @click.option("--max-epochs", type=_COUNT, metavar="N", help="[default: until converged]")

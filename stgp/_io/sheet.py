@@ -1,12 +1,26 @@
-"""A sample sheet: one row a slide, with the columns `sample` and `path`, and `coordinates` for tables of counts."""
+"""A sample sheet: one row a slide, with `sample`, `path`, `coordinates` for tables of counts, and any annotations."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeAlias
 
+import numpy as np
+import pandas as pd
+
+from stgp._io.columns import _LABEL, _words, labels_or_numbers
 from stgp._io.files import InputError
 from stgp._io.source import PathLike, absolute
 from stgp._io.table import read_table
+from stgp._io.text import clean
+
+# A missing label is None, and a missing number is NaN.
+Annotations: TypeAlias = dict[str, str | float | None]
+
+_SLIDE_COLUMNS = ("sample", "path", "coordinates")
+# Names that an h5ad file cannot give a column.
+_UNWRITABLE = ("_index", ".", "..")
 
 
 @dataclass(frozen=True)
@@ -14,6 +28,7 @@ class Slide:
     name: str
     path: Path
     coordinates: Path | None = None
+    annotations: Annotations = field(default_factory=dict)
 
 
 def read_sheet(path: PathLike) -> list[Slide]:
@@ -29,6 +44,7 @@ def read_sheet(path: PathLike) -> list[Slide]:
         cells = [str(cell).strip() for cell in table.cells[name]] if name else [""] * len(table.cells)
         return [absolute(sheet.parent / os.path.expanduser(cell)) if cell else None for cell in cells]
 
+    annotations = annotations_of(table.cells, table.separator)
     slides: dict[str, Slide] = {}
     for row, (name, where, coordinates) in enumerate(
         zip(table.texts("sample"), paths("path"), paths("coordinates"), strict=True)
@@ -37,5 +53,36 @@ def read_sheet(path: PathLike) -> list[Slide]:
             raise InputError(f"{table.place(row)}: the {'path' if name else 'sample'} is missing. Fill it in.")
         if name in slides:
             raise InputError(f"{table.place(row)}: the sample {name!r} is listed twice. Give each its own name.")
-        slides[name] = Slide(name, where, coordinates)
+        slides[name] = Slide(name, where, coordinates, annotations[row])
     return list(slides.values())
+
+
+def annotations_of(sheet: pd.DataFrame, separator: str | None = None) -> list[Annotations]:
+    """Each row's other columns. With a `separator` the cells are a file's text, which may hold numbers."""
+    columns: dict[str, list] = {}
+    for header, cells in sheet.items():
+        if (name := str(header).replace("/", "_")) and name.lower() not in _SLIDE_COLUMNS:
+            name = free_name(name, [*columns, *_UNWRITABLE])
+            columns[name] = _plain_values(name, _parsed(name, cells.map(clean), separator) if separator else cells)
+    return [{name: values[row] for name, values in columns.items()} for row in range(len(sheet))]
+
+
+def _parsed(name: str, cells: pd.Series, separator: str) -> pd.Series:
+    # R writes NA for a missing value, which must not become a group of its own.
+    return pd.Series(labels_or_numbers(name, cells.where(cells != "NA", ""), separator))
+
+
+def _plain_values(name: str, column: pd.Series) -> list:
+    if pd.api.types.is_bool_dtype(column) and column.notna().all():
+        return [bool(value) for value in column]
+    if pd.api.types.is_any_real_numeric_dtype(column):
+        # Patient 3 is not three times patient 1: as a number, it would be given a slope.
+        if not _LABEL.fullmatch(_words(name)):
+            return (column if column.notna().all() else column.astype(np.float64)).tolist()
+        column = column.convert_dtypes()
+    return [None if pd.isna(value) or value == "" else str(value) for value in column.astype(object)]
+
+
+def free_name(name: str, taken: Collection[str]) -> str:
+    """The name, with a number after it if it is taken."""
+    return next(each for each in (name, *(f"{name}_{k + 2}" for k in range(len(taken)))) if each not in taken)

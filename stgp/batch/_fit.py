@@ -15,9 +15,7 @@ from stgp.batch._job import Job, Outcome
 from stgp.batch._options import BatchOptions
 from stgp.batch._runners import Runner, open_runner
 from stgp.batch._slides import Slides, list_slides
-from stgp.batch._summary import STARTED, Summary
-
-_JOINT = "joint"
+from stgp.batch._summary import JOINT, STARTED, Summary
 
 
 def fit(
@@ -47,7 +45,7 @@ def fit(
     ----------
     slides
         Paths that :func:`stgp.read` opens; a dict from name to path; or a sample sheet with the columns
-        `sample` and `path`, as a CSV file or a DataFrame.
+        `sample` and `path`, as a CSV file or a DataFrame. A sheet's other columns go into `obs`.
     out
         The output folder.
     jobs
@@ -69,7 +67,8 @@ def fit(
         Whether to fit each slide a second time without a tenth of its spots, to check the intervals on those.
         The saved fit always uses all spots.
     joint
-        Whether to fit all slides together as well, on the genes that they share, under the name `joint`.
+        Whether to fit all slides together as well, on the genes that they share, under the name `joint`. That
+        fit always gets domains.
     progress
         Whether to say on standard error what starts and ends.
     **options
@@ -85,6 +84,8 @@ def fit(
         With `markers`, every gene's row for every domain.
     `summary.csv`, `index.html`
         The returned table, and a page that links the reports.
+    `domain_shares.csv`
+        With `joint`, each sample's share of each domain. The page then maps all slides in one palette.
 
     Examples
     --------
@@ -100,8 +101,8 @@ def fit(
     if scheduler is not None and jobs != 1:
         raise ValueError("jobs starts a local cluster and scheduler uses an existing one. Give one of them.")
     listed, sheets = list_slides(slides, samples, coordinates)
-    if joint and (len(listed) < 2 or any(slide.name.casefold() == _JOINT for slide in listed)):
-        raise ValueError(f"A joint fit needs at least two slides, none of them called {_JOINT!r}.")
+    if joint and (len(listed) < 2 or any(slide.name.casefold() == JOINT for slide in listed)):
+        raise ValueError(f"A joint fit needs at least two slides, none of them called {JOINT!r}.")
     out = absolute(out)
     if out.exists() and not out.is_dir():
         raise ValueError(f"{out} is a file. Name a folder for the outputs.")
@@ -128,7 +129,7 @@ def fit(
 class _Batch:
     def __init__(self, slides: list[Slide], out: Path, options: BatchOptions, *, joint: bool, progress: bool) -> None:
         self.slides, self.out, self.options, self.progress = slides, out, options, progress
-        self.summary = Summary(out, {slide.name: str(slide.path) for slide in slides} | ({_JOINT: ""} if joint else {}))
+        self.summary = Summary(out, slides, joint=joint)
         self.n_ended = 0
 
     def plan(self, sheets: list[Path]) -> list[Job]:
@@ -139,11 +140,13 @@ class _Batch:
             try:
                 source = locate(slide.path, bin_size=self.options.bin_size, coordinates=slide.coordinates)
                 inputs += source.inputs
-                fingerprint = _outputs.fingerprint(self.options.described(), source.inputs)
+                sheet_row = {"annotations": slide.annotations} if slide.annotations else {}
+                fingerprint = _outputs.fingerprint(self.options.described() | sheet_row, source.inputs)
                 jobs.append(Job(slide.name, (slide,), self.out, self.options, fingerprint))
             except (ValueError, OSError) as error:
                 failed[slide.name] = Outcome.of_error(error)
         outputs = [self.out / _outputs.SUMMARY, self.out / _outputs.INDEX]
+        outputs += [self.out / _outputs.SHARES] if self.summary.shares_domains else []
         outputs += [path for name in self.summary.outcomes for path in self._files_of(name)]
         _outputs.check_inputs_are_safe(outputs, inputs)
         self.out.mkdir(parents=True, exist_ok=True)
@@ -165,15 +168,14 @@ class _Batch:
     def run_joint(self, jobs: list[Job], runner: Runner) -> None:
         members = [job for job in jobs if self.summary.outcomes[job.name].ok]
         if len(members) < 2:
-            self._end(_JOINT, Outcome(False, "Fewer than two slides could be fitted."))
+            self._end(JOINT, Outcome(False, "Fewer than two slides could be fitted."))
         else:
-            fingerprint = _outputs.fingerprint({"slides": [(job.name, job.fingerprint) for job in members]})
-            self.run(
-                [Job(_JOINT, tuple(job.slides[0] for job in members), self.out, self.options, fingerprint)], runner
-            )
+            slides, options = tuple(job.slides[0] for job in members), replace(self.options, domains=True)
+            described = {"slides": [(job.name, job.fingerprint) for job in members], "shared_domains": True}
+            self.run([Job(JOINT, slides, self.out, options, _outputs.fingerprint(described))], runner)
             if left_out := [slide.name for slide in self.slides if not self.summary.outcomes[slide.name].ok]:
-                note, outcome = f"Without the slides that failed: {', '.join(left_out)}.", self.summary.outcomes[_JOINT]
-                self.summary.outcomes[_JOINT] = replace(outcome, message=f"{note} {outcome.message}".strip())
+                note, outcome = f"Without the slides that failed: {', '.join(left_out)}.", self.summary.outcomes[JOINT]
+                self.summary.outcomes[JOINT] = replace(outcome, message=f"{note} {outcome.message}".strip())
         self.summary.write()
 
     def log(self, text: str) -> None:

@@ -1,6 +1,7 @@
 """One slide, or the joint fit of several, from its files to its outputs."""
 
 import gc
+import json
 import time
 import traceback
 import warnings
@@ -15,11 +16,12 @@ from anndata import AnnData
 from pandas.api.types import infer_dtype, is_numeric_dtype
 
 import stgp
-from stgp._data.lookup import get_entry
+from stgp._data.lookup import as_names, get_entry
 from stgp._data.store import plain
 from stgp._io.sheet import Slide
 from stgp.batch._options import BatchOptions
 from stgp.batch._outputs import RECORD_KEY, files_for, markers_file, write_csv, write_h5ad, write_text
+from stgp.batch._sheet_columns import add_sheet_columns
 
 _EXPECTED_ERRORS = (ValueError, KeyError, TypeError, OSError, MemoryError, FloatingPointError)
 
@@ -35,16 +37,18 @@ class Job:
 
 @dataclass(frozen=True)
 class Outcome:
-    """`figures` are the further columns of the summary, and `thumbnail` is the index's picture."""
+    """`figures` are the further columns of the summary, and `thumbnail` and `shared_domains` are for the index."""
 
     ok: bool
     message: str = ""
     figures: dict[str, Any] = field(default_factory=dict)
     thumbnail: str = ""
+    shared_domains: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of_record(cls, record: dict[str, Any]) -> "Outcome":
-        return cls(True, str(record["message"]), dict(record["figures"]), str(record["thumbnail"]))
+        shared_domains = json.loads(record.get("shared_domains", "{}"))
+        return cls(True, str(record["message"]), dict(record["figures"]), str(record["thumbnail"]), shared_domains)
 
     @classmethod
     def of_error(cls, error: BaseException) -> "Outcome":
@@ -66,17 +70,19 @@ def run_job(job: Job, device: str, progress: bool = False) -> Outcome:
 
 
 def _fit_and_write(job: Job, device: str, progress: bool) -> Outcome:
-    from stgp.batch import _heldout, _report
+    from stgp.batch import _heldout, _report, _shared_domains
 
     started, options = time.monotonic(), job.options
     fit_options: dict[str, Any] = options.model | {"device": device, "progress": progress}
     key = fit_options["key_added"]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        if len(job.slides) == 1:
-            adata = _read(job.slides[0], options)
+        if is_joint := len(job.slides) > 1:
+            (adata, slide_n), fit_options["library_key"] = _read_together(job.slides, options), "sample"
         else:
-            adata, fit_options["library_key"] = _read_together(job.slides, options), "sample"
+            adata = _read(job.slides[0], options)
+            slide_n = np.zeros(adata.n_obs, dtype=int)
+        add_sheet_columns(adata, [slide.annotations for slide in job.slides], slide_n, _columns_read(options.model))
         stgp.tl.fit_mogp(adata, **fit_options)
         if options.domains:
             stgp.tl.domains(adata, options.n_domains, key=key, rng=fit_options["rng"])
@@ -93,12 +99,17 @@ def _fit_and_write(job: Job, device: str, progress: bool) -> Outcome:
                 heldout = _heldout.calibrate(adata, fit_options)
             except (ValueError, KeyError) as error:
                 notes.append(f"No held-out calibration: {Outcome.of_error(error).message}")
+        shared_domains = {}
+        if is_joint:
+            shared_domains = _shared_domains.describe_domains(adata, key, [slide.name for slide in job.slides], slide_n)
         report = _report.Report(job.name, adata, fit_options, heldout)
         record = {
             "fingerprint": job.fingerprint,
             "message": " ".join(notes),
             "figures": report.figures | {"seconds": round(time.monotonic() - started, 1)},
             "thumbnail": report.thumbnail(),
+            # As JSON, because a slide's name may not be a valid key in an h5ad file.
+            "shared_domains": json.dumps(shared_domains),
         }
         adata.uns[RECORD_KEY] = plain(record)
         h5ad, html = files_for(job.out, job.name)
@@ -107,6 +118,11 @@ def _fit_and_write(job: Job, device: str, progress: bool) -> Outcome:
             write_csv(markers_file(job.out, job.name), report.markers, ("group", "gene"))
         write_text(html, report.render(job.slides, options.described() | fit_options, notes, job.fingerprint))
     return Outcome.of_record(record)
+
+
+def _columns_read(model: dict[str, Any]) -> list[str]:
+    """The columns of `obs` that a fit with these options reads."""
+    return [name for option in ("library_key", "size_factor", "covariates") for name in as_names(model.get(option))]
 
 
 def _find_markers(adata: AnnData, key: str) -> None:
@@ -121,14 +137,14 @@ def _read(slide: Slide, options: BatchOptions) -> AnnData:
     return stgp.read(slide.path, bin_size=options.bin_size, coordinates=slide.coordinates)
 
 
-def _read_together(slides: tuple[Slide, ...], options: BatchOptions) -> AnnData:
-    """The genes that all slides have, with each spot's slide in `obs["sample"]`."""
+def _read_together(slides: tuple[Slide, ...], options: BatchOptions) -> tuple[AnnData, np.ndarray]:
+    """The genes that all slides have, with each spot's slide in `obs["sample"]`; and each spot's index in `slides`."""
     parts, images, library_key = [], {}, options.model["library_key"]
     for slide in slides:
         adata = _read(slide, options)
         adata.var_names_make_unique()
         names = np.full(adata.n_obs, slide.name, dtype=object)
-        if library_key is not None:
+        if library_key is not None and (library_key in adata.obs or library_key not in slide.annotations):
             names += ": " + get_entry(adata.obs, library_key, "adata.obs").astype(str).to_numpy(dtype=object)
         elif len(views := adata.uns.get("spatial", {})) == 1 and "/" not in slide.name:
             images[slide.name] = next(iter(views.values()))
@@ -143,7 +159,7 @@ def _read_together(slides: tuple[Slide, ...], options: BatchOptions) -> AnnData:
     joint.obs["sample"] = pd.Categorical(joint.obs["sample"], categories=joint.obs["sample"].unique())
     if images:
         joint.uns["spatial"] = images
-    return joint
+    return joint, np.repeat(np.arange(len(parts)), [part.n_obs for part in parts])
 
 
 def _unify_labels(parts: list[AnnData]) -> None:

@@ -19,7 +19,7 @@ from anndata import AnnData
 from anndata.io import read_elem, write_elem
 
 RECORD_KEY = "stgp_batch"
-SUMMARY, INDEX = "summary.csv", "index.html"
+SUMMARY, INDEX, SHARES = "summary.csv", "index.html", "domain_shares.csv"
 _RESERVED = re.compile(r"index|con|prn|aux|nul|(com|lpt)\d", re.IGNORECASE)
 _MAX_STEM_BYTES = 120
 
@@ -91,8 +91,10 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_csv(path: Path, table: pd.DataFrame, text_columns: Iterable[str]) -> None:
-    table = table.assign(**{name: table[name].map(escape_formula) for name in text_columns})
-    write_text(path, table.to_csv(index=False, lineterminator="\n"))
+    table = table.copy()
+    for name in text_columns:
+        table[name] = table[name].map(lambda cell: escape_formula(cell) if isinstance(cell, str) else cell)
+    write_text(path, table.rename(columns=escape_formula).to_csv(index=False, lineterminator="\n"))
 
 
 def escape_formula(cell: str) -> str:

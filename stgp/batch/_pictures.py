@@ -45,9 +45,9 @@ def histograms(values: dict[str, np.ndarray]) -> np.ndarray:
     return axes
 
 
-def thumbnail_map(tissue: Tissue, layer: Layer) -> Axes:
-    """The first slide, small and with no text."""
+def thumbnail_map(tissue: Tissue, layer: Layer, panel: int = 0) -> Axes:
+    """One slide, small and with no text."""
     ax = plt.figure(figsize=(1.5, 1.5)).add_axes((0, 0, 1, 1))
-    tissue.draw(ax, tissue.panels[0], layer)
+    tissue.draw(ax, tissue.panels[panel], layer)
     ax.set_title("")
     return ax

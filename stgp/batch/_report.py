@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Callable
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -90,7 +91,7 @@ class Report:
     def thumbnail(self) -> str:
         column = self.adata.obs[f"{self.key}_domain"] if self.has_domains else None
         values = pd.Series(self.adata.obsm[f"X_{self.key}"][:, 0]) if column is None else column
-        layer = Layer("", *Scale.of_column(values, "", {}))
+        layer = Layer("", *Scale.of_column(values, "" if column is None else column.name, self.adata.uns))
         return picture(lambda: thumbnail_map(tissue_of_mogp(self.view, image=False), layer))[1]
 
     def pictures(self, genes: pd.DataFrame) -> dict[str, tuple[int, str]]:
@@ -116,12 +117,15 @@ class Report:
         if (heldout := self.heldout) is not None:
             plots["calibration"] = lambda: pl.calibration(heldout.train, heldout.test, key=self.key)
         if self.has_domains:
-            domains = Layer("", *Scale.of_column(adata.obs[f"{self.key}_domain"], "domain", {}))
-            plots["domains"] = lambda: tissue_of_mogp(self.view, image=False).plot([domains], None)
+            plots["domains"] = lambda: self._label_map(f"{self.key}_domain", "domain")
         if self.has_markers:
             n_genes = min(5, max(1, SETTINGS.n_drawn_markers // self.markers["group"].nunique()))
             plots["markers"] = lambda: pl.markers(adata, n_genes, key=self.key)
         return {name: picture(draw) for name, draw in plots.items()}
+
+    def _label_map(self, column: str, title: str) -> Any:
+        codes, scale = Scale.of_column(self.adata.obs[column], column, self.adata.uns)
+        return tissue_of_mogp(self.view, image=False).plot([Layer("", codes, replace(scale, label=title))], None)
 
     def _domains(self) -> list[tuple[str, int, float]]:
         if not self.has_domains:

@@ -29,6 +29,8 @@ class BatchSettings:
     # Maps take most of a report's time, and a joint fit draws each gene once for every slide.
     n_mapped_genes: int = 6
     n_mapped_genes_of_several_slides: int = 2
+    # The index draws no more sections of one file than fit in a row.
+    n_index_maps: int = 6
     # Without the spatial test, genes are ranked on a sample of spots, so that the prediction stays small.
     n_ranking_spots: int = 500
     # Sharp on a dense screen, yet small enough to embed in the page.

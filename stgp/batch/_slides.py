@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias
 
@@ -10,7 +11,7 @@ from anndata import AnnData
 
 from stgp._data.lookup import get_entry
 from stgp._io.files import kind_of
-from stgp._io.sheet import Slide, read_sheet
+from stgp._io.sheet import Slide, annotations_of, read_sheet
 from stgp._io.source import TABLE_KINDS, PathLike, absolute, slide_name
 
 Slides: TypeAlias = PathLike | Iterable[PathLike] | Mapping[str, PathLike] | pd.DataFrame
@@ -47,17 +48,30 @@ def list_slides(
                 raise
             raise ValueError(f"{error} (A table given without coordinates is read as a sample sheet.)") from error
     _check_names(listed)
-    return listed, sheets
+    return _with_the_same_columns(listed), sheets
 
 
 def _from_frame(frame: pd.DataFrame) -> list[Slide]:
     names, paths = (get_entry(frame, column, "the table of slides") for column in ("sample", "path"))
     if names.isna().any() or paths.isna().any():
         raise ValueError("The table of slides lacks a sample or a path in some rows. Fill them in.")
-    return [
-        Slide(str(name), absolute(path), None if pd.isna(coordinates) or coordinates == "" else absolute(coordinates))
-        for name, path, coordinates in zip(names, paths, frame.get("coordinates", [None] * len(frame)), strict=True)
+    tables = [
+        None if pd.isna(cell) or cell == "" else absolute(cell) for cell in frame.get("coordinates", [""] * len(frame))
     ]
+    return list(map(Slide, map(str, names), map(absolute, paths), tables, annotations_of(frame)))
+
+
+def _with_the_same_columns(slides: list[Slide]) -> list[Slide]:
+    """A slide from outside a sheet has missing values in its columns. What is a label in one sheet is so in all."""
+    cells = [cell for slide in slides for cell in slide.annotations.items()]
+    labels = {name for name, value in cells if value is None or isinstance(value, str)}
+    missing = {name: None if name in labels else float("nan") for name, _ in cells}
+    filled = []
+    for slide in slides:
+        own = slide.annotations
+        texts = {name: None if pd.isna(own[name]) else str(own[name]) for name in labels.intersection(own)}
+        filled.append(replace(slide, annotations=missing | own | texts))
+    return filled
 
 
 def _check_names(slides: list[Slide]) -> None:

@@ -1,14 +1,17 @@
-"""The state of every slide, kept up to date on disk as summary.csv and index.html."""
+"""The state of every slide, kept up to date on disk as summary.csv, index.html and domain_shares.csv."""
 
 from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
 
+from stgp._io.sheet import Slide
 from stgp.batch._html import render
 from stgp.batch._job import Outcome
-from stgp.batch._outputs import INDEX, SUMMARY, escape_formula, files_for, write_csv, write_text
+from stgp.batch._outputs import INDEX, SHARES, SUMMARY, escape_formula, files_for, write_csv, write_text
+from stgp.batch._shares import DomainShares
 
+JOINT = "joint"
 WAITING = Outcome(False, "Not finished: waiting for its turn, or the run was stopped.")
 STARTED = Outcome(False, "Not finished: being fitted, or the run was stopped while it was.")
 _COUNTS = ("n_spots", "n_genes", "n_genes_fitted", "epochs", "n_domains", "n_spatial_genes")
@@ -19,8 +22,10 @@ _COLUMNS = (
 
 
 class Summary:
-    def __init__(self, out: Path, paths: dict[str, str]) -> None:
-        self.out, self.paths = out, paths
+    def __init__(self, out: Path, slides: list[Slide], *, joint: bool, reference: str | None = None) -> None:
+        self.out, self.slides, self.reference = out, slides, reference
+        self.shares_domains = joint or reference is not None
+        self.paths = paths = {slide.name: str(slide.path) for slide in slides} | ({JOINT: ""} if joint else {})
         interrupted = self._interrupted_slides()
         self.outcomes = {name: STARTED if escape_formula(name) in interrupted else WAITING for name in paths}
 
@@ -49,4 +54,8 @@ class Summary:
             row | {"thumbnail": outcome.thumbnail, "unfinished": outcome in (WAITING, STARTED)}
             for row, outcome in zip(self.rows(), self.outcomes.values(), strict=True)
         ]
-        write_text(self.out / INDEX, render("index.html", slides=slides))
+        shared = DomainShares.gather(self.slides, (outcome.shared_domains for outcome in self.outcomes.values()))
+        if self.shares_domains:
+            shared.write(self.out / SHARES)
+        page = render("index.html", slides=slides, shared=shared, shares_file=SHARES, reference=self.reference)
+        write_text(self.out / INDEX, page)

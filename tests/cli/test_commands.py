@@ -50,6 +50,7 @@ def test_flags_reach_the_batch(monkeypatch):
     assert run("fit", "a", "-o", "out", *flags.split()).exit_code == 0
     assert run("fit", "a", "-o", "out", "--genes", "all", "--lipschitz", "none", "--no-calibration").exit_code == 0
     plain = {"calibration": True, "progress": True, "domains": False, "spatial_genes": False, "joint": False}
+    plain |= {"markers": False}
     first = {"genes": ["A", "B"], "covariates": ["area"], "size_factor": None, "lipschitz": 0.5}
     assert calls[0] == plain | first | {"library_offsets": False, "rng": 3, "jobs": 2}
     assert calls[1] == plain | {"genes": "all", "lipschitz": None, "calibration": False}

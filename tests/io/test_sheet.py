@@ -31,4 +31,30 @@ def test_bad_sheets(tmp_path, name, content, message):
 def test_sheet_as_typed_by_hand(tmp_path):
     rows = ["sample,note,path,,", '1.10, "first, of\ntwo" , "runs/a, b"', '1.1,5" slide,runs/c,']
     (tmp_path / "s.csv").write_text("\n".join(rows))
-    assert read_sheet(tmp_path / "s.csv") == [Slide("1.10", tmp_path / "runs/a, b"), Slide("1.1", tmp_path / "runs/c")]
+    assert read_sheet(tmp_path / "s.csv") == [
+        Slide("1.10", tmp_path / "runs/a, b", annotations={"note": "first, of\ntwo"}),
+        Slide("1.1", tmp_path / "runs/c", annotations={"note": '5" slide'}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "name", "values"),
+    [
+        ("code", ["007", "12"], "code", ["007", "12"]),
+        ("patient", ["1", ""], "patient", ["1", None]),
+        ("section", ["1.1", "1.10"], "section", ["1.1", "1.10"]),
+        ("age", ["61", "7"], "age", [61, 7]),
+        ("dose mg/kg", ["0,5", "-2"], "dose mg_kg", [0.5, -2.0]),
+        ("condition", ["Mu\u0308ller", "NA"], "condition", ["M\u00fcller", None]),
+        ("_index", ["x", "y"], "_index_2", ["x", "y"]),
+    ],
+)
+def test_other_columns_are_labels_or_numbers(tmp_path, header, cells, name, values):
+    (tmp_path / "s.csv").write_text(f"sample;path;{header}\na;a;{cells[0]}\nb;b;{cells[1]}\n", "utf-8")
+    found = [slide.annotations for slide in read_sheet(tmp_path / "s.csv")]
+    assert repr(found) == repr([{name: value} for value in values])
+
+
+def test_two_columns_of_one_name_are_both_kept(tmp_path):
+    (tmp_path / "s.csv").write_text("sample,note,path,note\na,x,a,y\n")
+    assert read_sheet(tmp_path / "s.csv")[0].annotations == {"note": "x", "note_2": "y"}
