@@ -194,7 +194,7 @@ if __name__ == "__main__":
     parser.add_argument("task", choices=tasks)
     parser.add_argument("names", nargs="*")
     add_data_option(parser)
-    parser.add_argument("--draws", type=int, default=20)
+    parser.add_argument("--draws", type=int, default=16)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     tasks[options.task](options)

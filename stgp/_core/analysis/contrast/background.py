@@ -107,6 +107,8 @@ class Variance(NamedTuple):
     coefficients_qp: np.ndarray
     # The share of the variance that comes with positive weights, less the share that comes with negative ones.
     asymmetry_p: np.ndarray
+    # For the positive and for the negative weights, 1 if a single tile gives all the variance, and near 0 if many do.
+    concentration_2p: np.ndarray
 
 
 class Regression:
@@ -151,8 +153,12 @@ class Regression:
         leverage_tp = np.square(weight_tp) / np.square(weight_tp).sum(0)
         ratio_p, ratio_doubt_p = self._local_variance(residual_tp, leverage_tp)
         asymmetry_p = (np.sign(weight_tp) * leverage_tp).sum(0)
+        part_tp = leverage_tp * np.square(residual_tp)
+        squared_share_tp = np.square(part_tp / np.maximum(part_tp.sum(0), 1e-300))
+        concentration_2p = np.array([(squared_share_tp * side_tp).sum(0) for side_tp in (weight_tp > 0, weight_tp < 0)])
         # The log of a variance estimate with d degrees of freedom has a variance of about 2 / d.
-        return Variance(np.exp(log_variance_p) * ratio_p, 2 / (doubt_p + ratio_doubt_p), coefficients_qp, asymmetry_p)
+        dof_p = 2 / (doubt_p + ratio_doubt_p)
+        return Variance(np.exp(log_variance_p) * ratio_p, dof_p, coefficients_qp, asymmetry_p, concentration_2p)
 
     def _local_variance(self, residual_tp: np.ndarray, leverage_tp: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The variance where the weights lie over the slide's overall, and the variance of that ratio.

@@ -226,6 +226,8 @@ class _Test:
         # Satterthwaite's degrees of freedom for a sum of variances.
         spread_p = own.variance_p**2 / own.dof_p + (1 / self.shared.dof_p) @ np.square(shared_fp)
         dof_p = np.minimum(variance_p**2 / np.maximum(spread_p, 1e-300), self.regression.dof)
+        # A mean that rests on one high tile has about one degree of freedom, however large its logarithm.
+        dof_p = 1 / (1 / dof_p + np.where(estimate.log_fold_p > 0, *own.concentration_2p) ** 2)
         # Counting noise alone leaves the statistic close to symmetric.
         skew_p = self.regression.settings.skew * own.asymmetry_p * (1 - estimate.poisson_variance_p / variance_p)
         return Effects(estimate.log_fold_p, np.sqrt(variance_p) / estimate.slope_p, dof_p, skew_p)
