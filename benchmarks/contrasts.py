@@ -75,12 +75,13 @@ def pydeseq2(adata: AnnData) -> pd.DataFrame:
     return pd.DataFrame({"pval": test.results_df["pvalue"], "lower": fold - half_width, "upper": fold + half_width})
 
 
-def scores(null_p: np.ndarray, planted: pd.DataFrame) -> dict[str, float]:
+def scores(null_p: np.ndarray, planted: pd.DataFrame | None = None) -> dict[str, float]:
     """Percentages, of one draw."""
     found = {"false .05": null_p < 0.05, "false .001": null_p < 0.001}
-    found |= {"power .05": planted["pval"] < 0.05, "power .001": planted["pval"] < 0.001}
-    if "lower" in planted:
-        found["coverage"] = (planted["lower"] < np.log2(FOLD)) & (planted["upper"] > np.log2(FOLD))
+    if planted is not None:
+        found |= {"power .05": planted["pval"] < 0.05, "power .001": planted["pval"] < 0.001}
+        if "lower" in planted:
+            found["coverage"] = (planted["lower"] < np.log2(FOLD)) & (planted["upper"] > np.log2(FOLD))
     return {name: 100 * np.mean(values) for name, values in found.items()}
 
 
@@ -116,7 +117,7 @@ def cohort(options: argparse.Namespace) -> None:
     for split, cases in enumerate(random.permutation(splits)):
         adata.obs["x"] = x_n = adata.obs["patient"].isin(cases).to_numpy(dtype=np.float64)
         null = stgp.tl.compare(adata, "x", sample_key="patient")["pval"]
-        rows.append({"test": f"stgp, all {len(splits)} splits"} | scores(null, pd.DataFrame({"pval": [np.nan]})))
+        rows.append({"test": f"stgp, all {len(splits)} splits"} | scores(null))
         if split < options.draws:
             planted, planted_p = plant(adata, x_n, random)
             table = stgp.tl.compare(barely_fit(planted, "section"), "x", sample_key="patient", genes=planted_p)

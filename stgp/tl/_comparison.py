@@ -98,15 +98,14 @@ class Comparison:
         pool = CountPool(self.counts.source, self.rows[kept], design.size_n, genes)
         subject = repr(name) if name == self.by else f"{name!r} of {self.by!r}"
         mixed_n = varies_within(design.x_n, design.slide_n)[design.slide_n]
-        within_slides = self.sample_n is None and mixed_n.any()
-        # The commonest value is one side, and all others are the other.
-        n_each = np.unique(design.x_n[mixed_n] if within_slides else design.x_n, return_counts=True)[1]
-        fewest = min(n_each.sum() - n_each.max(), n_each.max() if len(n_each) == 2 else n_each.sum() // 2)
-        if fewest < settings.min_spots:
+        within_slides = self.sample_n is None and bool(mixed_n.any())
+        if (
+            fewest := _spots_on_smaller_side(design.x_n[mixed_n] if within_slides else design.x_n)
+        ) < settings.min_spots:
+            place = " in the slides that hold both" if within_slides and not mixed_n.all() else ""
             _warn(
-                f"The comparison for {subject} has {fewest} spot{'s' * int(fewest != 1)} on one side"
-                f"{' in the slides that hold both' * (not mixed_n.all() and bool(within_slides))}, and needs "
-                f"{settings.min_spots}. Its results are NaN."
+                f"The comparison for {subject} has {fewest} spot{'' if fewest == 1 else 's'} on one side{place}, and "
+                f"needs {settings.min_spots}. Its results are NaN."
             )
             return nothing
         try:
@@ -174,6 +173,11 @@ class Comparison:
                 "mean_reference": mean_2p[0],
             }
         )
+
+
+def _spots_on_smaller_side(x_n: np.ndarray) -> int:
+    """A slope has at most half of its spots on each side, and fewer on one if most spots share a value."""
+    return int(min(len(x_n) - np.unique(x_n, return_counts=True)[1].max(), len(x_n) // 2))
 
 
 def _warn(message: str) -> None:
