@@ -32,10 +32,11 @@ TEXTBOOK = {"WM": ("MBP", "MOBP", "PLP1"), "L5": ("PCP4", "TMSB10"), "L6": ("KRT
 
 
 def load(data: Path, name: str, n_genes: int | None = None) -> AnnData:
-    """The most abundant genes of a slide, and the spots that have any. `her2st_cohort:A1` is one section."""
+    """The most abundant genes of a slide, and the spots that have any. `her2st_cohort:H1` is one section."""
     name, _, section = name.partition(":")
     adata = read_h5ad(data / f"slides/{name}.h5ad")
-    adata = adata[adata.obs["section"] == section] if section else adata
+    if section:
+        adata = adata[adata.obs["section" if "section" in adata.obs else "mouse"] == section]
     total_p = np.asarray(adata.X.sum(0)).ravel()
     adata = adata[:, np.sort(np.argsort(-total_p, kind="stable")[: np.count_nonzero(total_p)][:n_genes])]
     adata = adata[np.asarray(adata.X.sum(1)).ravel() > 0].copy()
