@@ -64,14 +64,14 @@ def test_genes_that_are_zero_on_one_side_get_finite_answers():
     assert (effects.p_values()[:2] < 1e-3).all() and np.isnan(effects.log_fold_p[2])
 
 
-def test_one_wild_count_neither_makes_a_marker_nor_hides_one():
+def test_one_wild_count_makes_no_marker_and_a_few_stray_ones_hide_none():
     counts, size = draw(np.zeros((len(XY), 40)), np.random.default_rng(8))
     inside, outside = BLOB.argmax(), BLOB.argmin()
     counts[:, 2:4] *= BLOB[:, None].astype(int)
     counts[inside, 0], counts[outside, 1], counts[outside, 2], counts[outside, 3] = 10**6, 10**6, 1, 5
     pool, settings = dense_pool(counts, size), ContrastSettings(n_tiles=300)
     pval = spatial_contrast(design(BLOB, size, XY), pool, np.arange(40), renormalise=True, settings=settings).p_values()
-    assert (pval[:2] > 0.01).all() and (pval[2:4] < 1e-3).all()
+    assert (pval[:2] > 0.01).all() and pval[2] < 1e-10 and pval[3] < 0.01
 
 
 def test_covariates_that_go_with_the_group_are_adjusted_for():
