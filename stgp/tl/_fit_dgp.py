@@ -2,7 +2,6 @@ from collections.abc import Iterable
 
 from anndata import AnnData
 
-from stgp._core.models.dgp.settings import INFERENCES, LIKELIHOODS
 from stgp._core.runtime import pick_device
 from stgp._data.dgp.design import DGPDesign
 from stgp._data.dgp.rows import ResultColumns
@@ -115,8 +114,8 @@ def fit_dgp(
     check_anndata(adata)
     columns = ResultColumns.of(key_added)
     check_target(adata, key_added, "dgp", {"obs": columns[:3]}, copy=copy)
-    check_choice("likelihood", likelihood, ("auto", *LIKELIHOODS))
-    check_choice("inference", inference, INFERENCES)
+    check_choice("likelihood", likelihood, ("auto", *FittedDGP.LIKELIHOODS))
+    check_choice("inference", inference, FittedDGP.INFERENCES)
     check_count("n_layers", n_layers, maximum=_MAX_LAYERS)
     check_count("n_inducing", n_inducing, maximum=MAX_INDUCING)
     check_count("max_epochs", max_epochs, optional=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from stgp._core.models.dgp.effects import EffectEstimator
 from stgp._core.models.dgp.fit import fit
 from stgp._core.models.dgp.model import DeepGP
 from stgp._core.models.dgp.response import TargetPrediction, predict
+from stgp._core.models.dgp.settings import INFERENCES, LIKELIHOODS
 from stgp._core.runtime import isolated
 from stgp._core.train import History
 from stgp._data.dgp.design import DGPDesign, DGPTable
@@ -32,6 +33,9 @@ class EffectDraws(NamedTuple):
 @dataclass(frozen=True)
 class FittedDGP:
     """Methods leave the user's torch state alone."""
+
+    LIKELIHOODS: ClassVar = LIKELIHOODS
+    INFERENCES: ClassVar = INFERENCES
 
     key: str
     model: DeepGP
