@@ -1,6 +1,6 @@
 """The fitted own patterns: a fold change on each tile, for the genes and slides that have one."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -52,16 +52,20 @@ class SlidePatterns:
         variance_mo, log_mean_mo = (square_mo / mean_mo.square()).clamp_min(1).log(), mean_mo.log()
         return Moments(log_mean_mo - variance_mo / 2, variance_mo, log_mean_mo)
 
-    def draw(self, position_md: torch.Tensor, columns_o: torch.Tensor, n_samples: int) -> torch.Tensor:
-        """Samples by places by genes. Errors follow one smooth field, scaled to each place's sd."""
+    def sampler(self, position_md: torch.Tensor, columns_o: torch.Tensor) -> Callable[[int], torch.Tensor]:
+        """It draws samples by places by genes. Errors follow one smooth field, scaled to each place's sd."""
         moments, (index_mk, weight_mk, _) = self.moments(position_md, columns_o), self._blend(position_md)
         used_u, index_mk = index_mk.unique(return_inverse=True)
         root_ut = self._error_root_tt[used_u]
         among_mkk = (root_ut @ root_ut.T)[index_mk[:, :, None], index_mk[:, None]]
         weight_mk = weight_mk / torch.einsum("mk,mkl,ml->m", weight_mk, among_mkk, weight_mk).sqrt()[:, None]
-        noise_uc = root_ut @ torch.randn(root_ut.shape[1], n_samples * len(columns_o))
-        noise_smo = weighted_rows(noise_uc, weight_mk, index_mk).unflatten(1, (n_samples, -1)).transpose(0, 1)
-        return moments.mean + moments.variance.sqrt() * noise_smo
+
+        def draw(n_samples: int) -> torch.Tensor:
+            noise_uc = root_ut @ torch.randn(root_ut.shape[1], n_samples * len(columns_o))
+            noise_smo = weighted_rows(noise_uc, weight_mk, index_mk).unflatten(1, (n_samples, -1)).transpose(0, 1)
+            return moments.mean + moments.variance.sqrt() * noise_smo
+
+        return draw
 
     def variance_of_sums(
         self, position_md: torch.Tensor, group_m: torch.Tensor, n_groups: int, columns_o: torch.Tensor
@@ -99,10 +103,19 @@ class OwnPatterns:
                 total_np[rows[:, None], asked] += own_mo
         return shared
 
-    def add_draws(self, shared_snp: torch.Tensor, places: Places, genes: torch.Tensor) -> torch.Tensor:
-        for slide, rows, asked, columns_o in self._parts(places, genes):
-            shared_snp[:, rows[:, None], asked] += slide.draw(places.position_nd[rows], columns_o, len(shared_snp))
-        return shared_snp
+    def draw_adder(self, places: Places, genes: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+        """A function that adds draws of the own parts to those of the shared part, in place."""
+        parts = [
+            (rows, asked, slide.sampler(places.position_nd[rows], columns_o))
+            for slide, rows, asked, columns_o in self._parts(places, genes)
+        ]
+
+        def add(shared_snp: torch.Tensor) -> torch.Tensor:
+            for rows, asked, draw in parts:
+                shared_snp[:, rows[:, None], asked] += draw(len(shared_snp))
+            return shared_snp
+
+        return add
 
     def variance_of_group_means(self, places: Places, group_n: torch.Tensor, genes: torch.Tensor) -> torch.Tensor:
         size_g = group_n.bincount()

@@ -219,13 +219,13 @@ class SplitPosterior(nn.Module):
                 copied, kriged_sm1 = self.states(spot_sm), (chosen_sm == 0)[..., None]
                 loc, variance = loc.where(kriged_sm1, copied.loc_nj), variance.where(kriged_sm1, copied.variance_nj)
         w_smj = loc + variance.sqrt() * torch.randn(n_samples, len(places), loc.shape[-1])
-        return self.draw_given_states(w_smj, places, genes)
+        f_smp = self.draw_shared_part(w_smj, genes)
+        return f_smp if self.own is None else self.own.draw_adder(places, genes)(f_smp)
 
-    def draw_given_states(self, w_smj: torch.Tensor, places: Places, genes: torch.Tensor) -> torch.Tensor:
+    def draw_shared_part(self, w_smj: torch.Tensor, genes: torch.Tensor) -> torch.Tensor:
         """A sample's loadings are shared by its places, and a place's state by its genes."""
         loading_pj, variance_pj = (part[genes] for part in self.loadings)
-        f_smp = w_smj @ (loading_pj + variance_pj.sqrt() * torch.randn(len(w_smj), *loading_pj.shape)).mT
-        return f_smp if self.own is None else self.own.add_draws(f_smp, places, genes)
+        return w_smj @ (loading_pj + variance_pj.sqrt() * torch.randn(len(w_smj), *loading_pj.shape)).mT
 
     @torch.no_grad()
     def spot_embeddings(self, spots: Places) -> tuple[torch.Tensor, torch.Tensor]:

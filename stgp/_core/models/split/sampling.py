@@ -143,12 +143,14 @@ class SplitSampler:
     """Joint draws of f at some places: samples by places by genes."""
 
     def __init__(self, posterior: SplitPosterior, places: Places, genes: torch.Tensor) -> None:
-        self.posterior, self.places, self.genes = posterior, places, genes
+        self.posterior, self.genes = posterior, genes
+        self.add_own = None if posterior.own is None else posterior.own.draw_adder(places, genes)
         spots = places.spot_n
         self.states = NewPlaceStates(posterior, places) if spots is None else FittedSpotStates(posterior, spots)
 
     def __call__(self, n_samples: int) -> torch.Tensor:
-        return self.posterior.draw_given_states(self.states.draw(n_samples).transpose(0, 1), self.places, self.genes)
+        f_smp = self.posterior.draw_shared_part(self.states.draw(n_samples).transpose(0, 1), self.genes)
+        return f_smp if self.add_own is None else self.add_own(f_smp)
 
 
 def variance_of_group_means(

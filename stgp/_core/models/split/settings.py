@@ -48,7 +48,7 @@ class SplitSettings:
 
     # Joint draws.
     n_surrounding: int = 32  # spots around each asked one take part, since farther ones hardly matter
-    draw_tolerance: float = 0.02  # of the solver, far below a draw's own noise
+    draw_tolerance: float = 2e-3  # of the solver, which finds the errors that whole regions share last
     max_group_solves: int = 16  # up to this many groups, the variances of their means are exact
     unresolved_nugget_share: float = 0.9  # taken as tissue, without which sums over held-out patches are too sure
 
