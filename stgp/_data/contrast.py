@@ -149,6 +149,13 @@ class Groups:
         if pd.api.types.is_list_like(reference):
             raise TypeError(f"reference must be 'rest' or one group, not {reference!r}. Merge groups in a new column.")
         other = None if isinstance(reference, str) and reference == "rest" else int(find(reference)[0])
+        if other is None and "rest" in names[present] and len(present) > 2:
+            warnings.warn(
+                f"{where} has a group called 'rest', but reference='rest' means all other spots. To compare with "
+                "that group alone, rename it.",
+                UserWarning,
+                stacklevel=3,
+            )
         every = groups is None or (isinstance(groups, str) and groups == "all" and "all" not in names)
         tested = present if every else find(groups)
         if len(tested := tested[tested != other]) == 0:

@@ -62,6 +62,9 @@ def markers(
     table = table[~table.duplicated(["group", "gene"], keep=False)]
     leading = table[(table["score"] > 0) & table["group"].isin(chosen)].groupby("group", sort=False).head(n_genes)
     genes = leading["gene"].unique()
+    if len(names) == 1:  # alone, a group would be the highest in every gene
+        rest = table.assign(group=f"not {names[0]}", mean_group=table["mean_reference"], score=0.0)
+        table, names = pd.concat([table, rest]), pd.Index([names[0], f"not {names[0]}"])
     mean_gp, score_gp = (
         table.pivot(index="group", columns="gene", values=name).reindex(index=names, columns=genes).to_numpy(float)
         for name in ("mean_group", "score")

@@ -10,6 +10,8 @@ from scipy import stats
 from stgp._core.analysis.contrast.design import (
     Design,
     ExplainedByCovariatesError,
+    in_overlap,
+    on_separate_pieces,
     pooling_weights,
     varies_within,
 )
@@ -47,6 +49,8 @@ class Comparison:
         self.asked = None if genes is None else pd.unique(chosen_genes(adata, genes))
         self.view, self.counts = view, read_counts(view, layer)
         self.used_n = where_n & self.column.notna().to_numpy() & self.counts.sizes.known_n
+        # A repeated row is no further evidence.
+        self.used_n &= ~pd.Index(view.spots).duplicated()
         if not self.used_n.any():
             raise ValueError(f"No spot to compare has both counts and a value in adata.obs[{by!r}].")
         # In the fit's order, so that today's does not matter.
@@ -91,6 +95,9 @@ class Comparison:
 
     def _effects(self, name: str, x_n: np.ndarray, genes: np.ndarray, anchors: np.ndarray) -> Effects:
         kept, table, settings = np.flatnonzero(~np.isnan(x_n)), self.view.layout.spots, self.settings
+        # Where a group lies wholly outside the overlap, all rows stay, to be refused as explained by the covariates.
+        overlapping = kept[in_overlap(x_n[kept], self.covariates_nc[kept])]
+        kept = overlapping if len(np.unique(x_n[overlapping])) > 1 else kept
         spots, nothing = self.view.spots[self.rows[kept]], Effects.missing(len(genes))
         design = Design(
             x_n[kept], self.size_n[kept], table.position[spots], table.library[spots], self.covariates_nc[kept]
@@ -133,6 +140,8 @@ class Comparison:
                 "column of the patient or animal as sample_key=."
             )
             return effects.without_test()
+        if within_slides:
+            self._warn_of_slides(design, mixed_n, subject)
         if np.isnan(effects.se_p).all():
             _warn(
                 f"There are too few spots to test {subject} beside the slides and covariates. Its results are NaN."
@@ -142,6 +151,23 @@ class Comparison:
                 "more for each covariate that differs between samples."
             )
         return effects
+
+    def _warn_of_slides(self, design: Design, mixed_n: np.ndarray, subject: str) -> None:
+        layout = self.view.layout
+        if mixed_n.mean() < 0.5:
+            _warn(
+                f"Only {len(np.unique(design.slide_n[mixed_n]))} of {len(np.unique(design.slide_n))} slides hold both "
+                f"sides of {subject}. The test uses those alone, and the means use all. To compare between slides, "
+                "pass the obs column of the patient or animal as sample_key=.",
+                stacklevel=6,
+            )
+        elif len(layout.libraries) == 1 and on_separate_pieces(design.x_n, design.position_nd, layout.spots.position):
+            _warn(
+                f"The sides of {subject} lie on separate pieces of tissue. If those are different sections or "
+                "samples, these p-values are not valid: fit with library_key=, and pass the obs column of the patient "
+                "or animal as sample_key=.",
+                stacklevel=6,
+            )
 
     def _table(
         self, contrast: Contrast, x_n: np.ndarray, effects: Effects, genes: np.ndarray, level: float
@@ -180,5 +206,5 @@ def _spots_on_smaller_side(x_n: np.ndarray) -> int:
     return int(min(len(x_n) - np.unique(x_n, return_counts=True)[1].max(), len(x_n) // 2))
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, UserWarning, stacklevel=5)
+def _warn(message: str, stacklevel: int = 5) -> None:
+    warnings.warn(message, UserWarning, stacklevel=stacklevel)

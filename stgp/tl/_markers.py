@@ -40,7 +40,8 @@ def markers(
     adata
         Fitted by :func:`fit_mogp`.
     groupby
-        The `obs` column of the groups. By default the result of :func:`domains`.
+        The `obs` column of the groups. By default the result of :func:`domains`. scanpy's plots of the result need
+        it to hold text or categories of text.
     groups, where, covariates, sample_key, genes, layer, level
         As for :func:`compare`.
     fdr

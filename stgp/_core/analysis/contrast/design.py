@@ -6,6 +6,9 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 import scipy.sparse as sp
 
+# Pieces of tissue are found by linking each of a sample of spots to its nearest others.
+_MAX_LINKED, _N_LINKS = 5000, 12
+
 
 class Pooled(NamedTuple):
     """Weighted sums for each pool and gene: of the counts, and of the sizes of the spots that measured the gene."""
@@ -95,3 +98,33 @@ def varies_within(x_n: np.ndarray, block_n: np.ndarray) -> np.ndarray:
     np.minimum.at(low_b, block_n, x_n)
     np.maximum.at(high_b, block_n, x_n)
     return high_b > low_b
+
+
+def in_overlap(x_n: np.ndarray, covariates_nc: np.ndarray) -> np.ndarray:
+    """For two groups, the spots whose categories occur in both. The others have nothing to be compared with."""
+    kept_n = np.ones(len(x_n), dtype=bool)
+    if not np.isin(x_n, (0, 1)).all():
+        return kept_n
+    for column_n in covariates_nc.T:
+        high_n = column_n == column_n.max()
+        if (high_n | (column_n == column_n.min())).all():
+            for level_n in (high_n, ~high_n):
+                if level_n.any() and np.ptp(x_n[level_n]) == 0:
+                    kept_n &= ~level_n
+    return kept_n
+
+
+def on_separate_pieces(x_n: np.ndarray, position_nd: np.ndarray, tissue_md: np.ndarray) -> bool:
+    """Whether the tissue falls into pieces, none of which holds more than one value of the design."""
+    from scipy.sparse.csgraph import connected_components
+    from scipy.spatial import KDTree
+
+    random = np.random.default_rng(0)
+    tree = KDTree(np.unique(tissue_md[random.permutation(len(tissue_md))[:_MAX_LINKED]], axis=0))
+    near_mk = tree.query(tree.data, k=range(1, min(_N_LINKS, tree.n) + 1))[1]
+    links = sp.csr_array(
+        (np.ones(near_mk.size), near_mk.ravel(), np.arange(tree.n + 1) * near_mk.shape[1]), (tree.n,) * 2
+    )
+    some = random.permutation(len(x_n))[:_MAX_LINKED]
+    piece_n = connected_components(links, directed=False)[1][tree.query(position_nd[some])[1]]
+    return bool(np.ptp(x_n[some]) > 0 and not varies_within(x_n[some], piece_n).any())

@@ -33,6 +33,7 @@ from stgp._core.analysis.contrast.effects import Effects
 from stgp._core.analysis.contrast.moderation import moderate
 from stgp._core.analysis.contrast.normalise import centred_on_unchanged, steady_size_ratios
 from stgp._core.analysis.contrast.settings import ContrastSettings
+from stgp._core.analysis.covariate_terms import covariate_terms
 
 _SCORING_STEPS, _LONGEST_STEP, _TOLERANCE = 40, 1.5, 1e-5
 _FIRST_SPREAD, _SPREADS = 0.1, np.geomspace(1e-5, 10, 25)
@@ -62,6 +63,9 @@ def replicate_contrast(
     """`anchors` are the columns of the pooled counts to learn from. With too few samples, only the fold is given."""
     unexplained(design.x_n, design.covariates_nc, np.zeros(len(sample_n)), settings.min_unexplained)
     sample_n = np.unique(sample_n, return_inverse=True)[1]
+    within_n = centred_within(design.x_n[:, None], sample_n)[:, 0]
+    if not design.two_groups and within_n.var() < settings.min_within_sample_share * design.x_n.var():
+        design = replace(design, x_n=(np.bincount(sample_n, design.x_n) / np.bincount(sample_n))[sample_n])
     design, paired_n, unpaired_n = _split_samples(design, sample_n)
     parts = []
     for used_n, paired in ((paired_n, True), (unpaired_n, False)):
@@ -111,7 +115,8 @@ def _pool(
     sample_n = np.unique(sample_n[spots], return_inverse=True)[1]
     unexplained(design.x_n, design.covariates_nc, sample_n * paired, settings.min_unexplained)
     varying_c = centred_within(design.covariates_nc, sample_n).std(0) > 1e-6
-    varying_nc = design.covariates_nc[:, varying_c]
+    # Equal means of a covariate are not enough, since counts depend on it exponentially.
+    varying_nc = covariate_terms(design.covariates_nc[:, varying_c])[:, 1:]
     varying_nc = orthonormal_basis(varying_nc - varying_nc.mean(0)) * np.sqrt(len(spots))
     pool_n, weight_n = np.zeros(len(spots), dtype=np.int64), np.ones(len(spots))
     n_pools = 0
@@ -188,6 +193,10 @@ def _levels(pools: _Pools, anchors: np.ndarray, settings: ContrastSettings) -> E
     effects = _regress(score, start_sp, design_sq, size_sp > 0, count_sp.sum(0), anchors, settings)
     if not _has_replicates(x_s):
         effects = effects.without_test()
+    # A gene needs replicates among the samples that measured it.
+    for gene in np.flatnonzero(~(size_sp > 0).all(0)):
+        if not _has_replicates(x_s[size_sp[:, gene] > 0]):
+            effects.se_p[gene] = effects.dof_p[gene] = np.nan
     return _only_where(estimable_p, effects)
 
 

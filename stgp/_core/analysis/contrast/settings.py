@@ -57,10 +57,12 @@ class ContrastSettings:
     # The skew of an estimate whose variance all comes from one group. It evens out the two tails under the null.
     skew: float = 1 / 3
 
+    # A numeric design with less of its variance within samples, such as age, is a property of the samples.
+    min_within_sample_share: float = 0.05
     # A numeric design is cut into this many bins within each sample.
     n_bins: int = 6
     # The ridge that keeps balancing weights finite where groups do not overlap in a covariate.
-    balance_ridge: float = 1e-3
+    balance_ridge: float = 1e-5
     # Imbalance that weighting leaves, in sd of the covariate, is regressed out across samples above this.
     max_imbalance: float = 0.15
     # A cap on the degrees of freedom lent by other genes, so that an unusually variable gene keeps its variance.
