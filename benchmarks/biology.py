@@ -1,12 +1,13 @@
-"""Domains against published annotations, and the spatial test's calibration, power, ranking and cost.
+"""Domains against published annotations, gene modules, and the spatial test's calibration, power, ranking and cost.
 
-python benchmarks/biology.py [domains calibration power ranking scale] --data FOLDER
+python benchmarks/biology.py [domains modules calibration power ranking scale] --data FOLDER
 """
 
 import argparse
+import itertools
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import anndata as ad
@@ -70,6 +71,24 @@ def domains(args: argparse.Namespace) -> Table:
         )
 
 
+def modules(args: argparse.Namespace) -> Table:
+    yield "slide", "seed", "modules", "each known pattern's best correlation with a module's score"
+    for name, seed in itertools.product(
+        args.slides or ("simulated", "dlpfc_151673", "dlpfc_151510"), range(args.seeds)
+    ):
+        if name == "simulated":
+            adata = stgp.datasets.simulate(rng=seed)
+            names = [*adata.obs["domain"].cat.categories, "blob", "blob", "blob", "gradient"]
+            patterns = pd.DataFrame(adata.obsm["true_programs"], columns=names)
+        else:
+            patterns = pd.get_dummies((adata := read(args.data, name)).obs["label"])
+        stgp.tl.fit_mogp(adata, rng=seed, progress=False)
+        stgp.tl.gene_modules(adata, rng=seed)
+        scores = adata.obsm["mogp_module_scores"]
+        best = np.corrcoef(patterns.T, scores.T)[: patterns.shape[1], patterns.shape[1] :].max(1)
+        yield name, seed, scores.shape[1], ", ".join(f"{k} {r:.2f}" for k, r in zip(patterns, best, strict=True))
+
+
 def calibration(args: argparse.Namespace) -> Table:
     yield "slide, shuffled", "tests", "p < 0.05", "worst shuffle", "p < 0.001", "q < 0.05", "Moran's I: q < 0.05"
     for name in args.slides or ("dlpfc_151673", "xenium_breast", "xenium_bone_marrow", "slideseq_ovary_1h"):
@@ -126,12 +145,12 @@ def scale(args: argparse.Namespace) -> Table:
         yield f"{n_obs:,} x 60", f"{adata.X.nnz:,}", *seconds
 
 
-def main() -> None:
-    tables = {table.__name__: table for table in (domains, calibration, power, ranking, scale)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def run(makers: Iterable[Callable[[argparse.Namespace], Table]], description: str) -> None:
+    tables = {table.__name__: table for table in makers}
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", nargs="*", help="by default all")
     parser.add_argument("--data", type=Path, default=os.environ.get("STGP_TEST_DATA"), help="the folder with slides/")
-    parser.add_argument("--slides", nargs="+", help="other slides for the first two tables")
+    parser.add_argument("--slides", nargs="+", help="other slides, for the tables that take any")
     parser.add_argument("--seeds", type=int, default=3)
     args = parser.parse_args()
     if args.data is None or set(args.tables) - set(tables):
@@ -144,4 +163,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run((domains, modules, calibration, power, ranking, scale), __doc__)

@@ -1,5 +1,6 @@
 """Small slides and quick fits for the tests of T-LVMOGP's tools."""
 
+import anndata as ad
 import numpy as np
 
 import stgp
@@ -38,3 +39,28 @@ def log_error(expected, truth):
     """The root mean square error of log shares."""
     ratio = np.log(expected / expected.sum(1, keepdims=True)) - np.log(truth / truth.sum(1, keepdims=True))
     return np.sqrt(np.mean(ratio**2))
+
+
+def uneven_slides(first_lacks=(), second_lacks=(), *, n_obs=1600, n_genes=60, rng=0):
+    """Slides "a" and "b" of one tissue, each without some domains. On "b", each gene's level is shifted."""
+    adata, random = stgp.datasets.simulate(n_obs, n_genes, depth=8 * n_genes, rng=rng), np.random.default_rng(rng)
+    second, domain = random.random(n_obs) < 0.5, adata.obs["domain"]
+    adata.obs["slide"] = np.where(second, "b", "a")
+    adata.layers["true_mean"] = adata.layers["true_mean"] * np.exp(np.outer(second, random.normal(0, 0.4, n_genes)))
+    adata.X = random.poisson(adata.layers["true_mean"]).astype("f4")
+    return adata[~np.where(second, domain.isin(second_lacks), domain.isin(first_lacks))].copy()
+
+
+def gaps_between(one, other, name):
+    """For each domain that both have, the distance between its centres in `obsm[name]`, relative to the spread."""
+    shared = set(one.obs["domain"]) & set(other.obs["domain"])
+    centres = [[each.obsm[name][each.obs["domain"] == k].mean(0) for k in shared] for each in (one, other)]
+    spread = np.sqrt(np.vstack([one.obsm[name], other.obsm[name]]).var(0).sum())
+    return np.linalg.norm(np.subtract(*centres), axis=1) / spread
+
+
+def cortex_slide(real_data, number):
+    """With gene ids for names, and its own unit of length."""
+    adata = ad.read_h5ad(real_data / "slides" / f"dlpfc_{number}.h5ad")
+    adata.var_names = adata.var["gene_ids"].astype(str).to_numpy()
+    return adata

@@ -12,6 +12,9 @@ from anndata import AnnData
 from stgp._data.covariates import as_categories, as_numbers
 from stgp._data.lookup import get_entry, positions
 
+# Slides of one platform stay below this, even where one has three times the cells to an area.
+_MAX_SPACING_RATIO = 1.8
+
 
 def as_coordinates(values: Any, where: str) -> np.ndarray:
     """Finite float64 rows, from numbers of any type or numbers as text."""
@@ -70,6 +73,32 @@ def warn_if_several_slides(adata: AnnData, coordinates: np.ndarray) -> None:
         UserWarning,
         stacklevel=4,
     )
+
+
+def warn_if_units_differ(coordinates: np.ndarray, library_n: np.ndarray, libraries: np.ndarray) -> None:
+    """The slides of a fit share their length scales, so one in another unit is smoothed too much or too little."""
+    spacings = {name: _spacing(coordinates[library_n == k]) for k, name in enumerate(libraries)}
+    ordered = sorted((spacing, name) for name, spacing in spacings.items() if spacing > 0)
+    if not ordered or ordered[-1][0] < _MAX_SPACING_RATIO * ordered[0][0]:
+        return
+    listed = [f"{name!r}: {spacing:.3g}" for spacing, name in ordered]
+    warnings.warn(
+        f"The spacing of the spots differs {ordered[-1][0] / ordered[0][0]:.3g}-fold between slides "
+        f"({', '.join(listed)}), and they share one set of length scales. If their coordinates are in different "
+        "units, such as pixels and µm, convert them to one unit. If they only differ in density, nothing is wrong.",
+        UserWarning,
+        stacklevel=4,
+    )
+
+
+def _spacing(coordinates: np.ndarray) -> float:
+    """The median distance to the fourth nearest spot. Zero if there are too few to tell."""
+    from scipy.spatial import KDTree
+
+    if len(coordinates) < 20 or coordinates.shape[1] > 3:
+        return 0.0
+    sample = coordinates[:: max(1, len(coordinates) // 1000)]
+    return float(np.median(KDTree(coordinates, balanced_tree=False).query(sample, k=[5])[0]))
 
 
 def _stacked_share(coordinates: np.ndarray) -> float:

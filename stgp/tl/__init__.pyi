@@ -8,6 +8,7 @@ from ._fit_dgp import fit_dgp as fit_dgp
 from ._fit_gplvm import fit_gplvm as fit_gplvm
 from ._fit_mogp import fit_mogp as fit_mogp
 from ._gene_modules import gene_modules as gene_modules
+from ._ingest import ingest as ingest
 from ._markers import markers as markers
 from ._predict_dgp import predict_dgp as predict_dgp
 from ._predict_gplvm import predict_gplvm as predict_gplvm

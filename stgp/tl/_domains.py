@@ -1,12 +1,16 @@
+import warnings
+
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from stgp._core.analysis.domains import find_domains
+from stgp._core.analysis.domains import belief_in_structure, find_domains
 from stgp._core.analysis.modules import by_falling_size
 from stgp._data.mogp.view import FitView
 from stgp._data.options import Seed, as_seed, check_count
 from stgp._data.store import annotate, check_name, check_not_the_users
+from stgp._fitted.mogp.embeddings import spatial_share
+from stgp._fitted.mogp.model import FittedMOGP
 
 MAX_DOMAINS = 200
 
@@ -40,7 +44,8 @@ def domains(
         Categories `"0"`, `"1"`, ... by falling size.
     `obs["mogp_domain_confidence"]`
         From 0 to 1: the probability of the spot's domain, times the share of the mixtures that agree. It is low at
-        borders and where the division is a matter of chance. It is not the probability of matching an annotation.
+        borders and where the division is a matter of chance. On a slide without spatial structure it is that of a
+        guess, and there is a warning. It is not the probability of matching an annotation.
 
     Examples
     --------
@@ -62,7 +67,18 @@ def domains(
     # In the fit's order, so that today's does not matter.
     rows, table = np.argsort(view.spots, kind="stable"), view.layout.spots
     tissue_nj, spots = view.embedding(f"X_{key}_spatial")[rows], view.spots[rows]
-    domain_n, confidence_n = find_domains(tissue_nj, table.position[spots], table.library[spots], n_domains, seed)
+    belief = belief_in_structure(spatial_share(FittedMOGP.load(view), spots), len(spots))
+    if belief < 0.5:
+        warnings.warn(
+            "The fit shows little or no spatial structure: neighbouring spots are hardly more alike than any two, so "
+            "the domains are arbitrary and their confidence is low. Check that the coordinates belong to these rows.",
+            UserWarning,
+            stacklevel=2,
+        )
+    count = n_domains and int(n_domains)
+    domain_n, confidence_n = find_domains(tissue_nj, table.position[spots], table.library[spots], count, seed)
+    # Without structure, a domain is no better than a guess.
+    confidence_n *= belief + (1 - belief) / (domain_n.max() + 1)
     domain_n, back = by_falling_size(domain_n), np.argsort(rows)
     labels = pd.Categorical.from_codes(domain_n[back], [str(k) for k in range(domain_n.max() + 1)])
     annotate(adata, key, {"obs": {name: labels, f"{name}_confidence": confidence_n[back].astype(np.float32)}})

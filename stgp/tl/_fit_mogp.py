@@ -14,8 +14,9 @@ from stgp._data.mogp.genes import GeneChoice
 from stgp._data.mogp.inputs import read_inputs
 from stgp._data.options import MAX_INDUCING, MAX_LATENT, Seed, as_seed, check_choice, check_count
 from stgp._data.store import check_target, save_fit
+from stgp._fitted.mogp.embeddings import embed_spots
 from stgp._fitted.mogp.training import train_mogp
-from stgp.tl._mogp_results import gene_result_names, gene_results
+from stgp.tl._mogp_results import gene_result_names, spot_result_names, whole_fit
 
 _MAX_BLOCKS = 100
 
@@ -62,7 +63,7 @@ def fit_mogp(
     spatial_key
         The `obsm` entry with 1, 2 or 3 coordinates, in any unit. The joint form takes any number.
     library_key
-        The `obs` column that names each spot's slide. Slides share genes, not space.
+        The `obs` column that names each spot's slide. Slides share genes, not space, and need one unit of length.
     covariates
         `obs` columns whose effect on each gene is taken out of the embeddings.
     size_factor
@@ -74,7 +75,9 @@ def fit_mogp(
     likelihood
         The observation model. Only `"gaussian"` takes values that are not counts.
     library_offsets
-        Give each gene a level on each slide. `False` keeps differences between slides as signal.
+        Give each gene a level on each slide. The split form sets the levels so that matching states on different
+        slides coincide, and the joint form so that the slides' means do. `False` keeps differences between
+        slides as signal.
     embedding
         `"split"` is fast and sharp. `"joint"` is the paper's form, whose network mixes position and gene latent.
     n_latent
@@ -112,9 +115,11 @@ def fit_mogp(
     `None`, or the copy. It writes:
 
     `obsm["X_mogp"]`
-        Each spot's expression state. Distances are distances in log expression, the genes' own parts left out.
+        Each spot's expression state, for finding cell types: the principal components of log(1 + denoised counts at
+        the median depth). For Gaussian values and in the joint form, those of the fitted values or their logarithms.
     `obsm["X_mogp_spatial"]`
-        Its part that is smooth in space.
+        The part of the state that is smooth in space, for finding domains. Distances are distances in log
+        expression, the genes' own parts left out.
     `obs["mogp_uncertainty"]`
         The posterior sd of log expression, averaged over genes.
     `varm["mogp_latent"]`, `varm["mogp_latent_sd"]`
@@ -142,8 +147,7 @@ def fit_mogp(
     (300, 30)
     """
     check_anndata(adata)
-    uncertainty, state, tissue = f"{key_added}_uncertainty", f"X_{key_added}", f"X_{key_added}_spatial"
-    for_spots = {"obs": [uncertainty], "obsm": [state, tissue]}
+    for_spots = spot_result_names(key_added)
     check_target(adata, key_added, "mogp", for_spots, copy=copy, gene_results=gene_result_names(key_added))
     seed, on = as_seed(rng), pick_device(device)
     params: dict[str, Any] = {
@@ -170,15 +174,11 @@ def fit_mogp(
     }
     check_options(params)
     params["own_patterns"] = _can_have_own_patterns(params) if own_patterns is None else bool(own_patterns)
-    fit, history = train_mogp(*read_inputs(adata, params, genes), on, progress)
-    spots = fit.spot_results()
-    results, gene_fingerprint = gene_results(fit, key_added, np.arange(adata.n_vars))
-    results |= {"obs": {uncertainty: spots.uncertainty_n}, "obsm": {state: spots.state_nj, tissue: spots.tissue_nj}}
-    record = fit.to_uns() | {
-        "history": {"loss": np.array(history.loss), "converged": history.converged},
-        "fingerprints": {"spots": spots.uncertainty_n.copy(), "genes": gene_fingerprint},
-    }
-    return save_fit(adata, key_added, "mogp", record, results, copy=copy)
+    layout, outputs, data = read_inputs(adata, params, genes)
+    fit, history = train_mogp(layout, outputs, data, on, progress)
+    spots, projection = embed_spots(fit, data)
+    record, results = whole_fit(fit, key_added, spots, history.loss, history.converged)
+    return save_fit(adata, key_added, "mogp", record | projection, results, copy=copy)
 
 
 def _can_have_own_patterns(options: dict[str, Any]) -> bool:

@@ -6,6 +6,7 @@ from stgp._core.analysis.modules import find_modules, whitened
 from stgp._data.mogp.view import FitView
 from stgp._data.options import Seed, as_seed, check_count
 from stgp._data.store import annotate, check_name, check_not_the_users
+from stgp._fitted.mogp.embeddings import aligned_patterns, aligned_states
 from stgp._fitted.mogp.model import FittedMOGP
 
 _MAX_MODULES = 1000
@@ -25,7 +26,8 @@ def gene_modules(
     adata
         Fitted by :func:`fit_mogp`.
     n_modules
-        At most 1,000. By default the smallest number from 2 to 15 whose silhouette width is close to the best.
+        At most 1,000. By default as many as there are distinct patterns, up to 40, with the tissue's main contrast
+        damped so that it does not hide smaller programmes.
     key_added
         Replaces `mogp_module` in every key below. The name of a column of your own is refused.
     rng
@@ -65,8 +67,10 @@ def gene_modules(
         raise ValueError(f"n_modules={n_modules} is more than the {len(columns)} fitted genes. Ask for fewer.")
     # In the fit's order, so that today's does not matter.
     columns, outputs, rows = columns[np.argsort(outputs)], np.sort(outputs), np.argsort(view.spots, kind="stable")
-    state_nj = whitened(view.embedding(f"X_{key}")[rows])
-    profile_pj, weight_p = _profiles(view, state_nj, view.spots[rows], outputs)
+    fit, embedding_nj = FittedMOGP.load(view), view.embedding(f"X_{key}")[rows]
+    state_nj = aligned_states(fit, view.spots[rows])
+    state_nj = whitened(embedding_nj if state_nj is None else state_nj)
+    profile_pj, weight_p = _profiles(fit, state_nj, view.spots[rows], outputs)
     modules = find_modules(profile_pj, weight_p, n_modules, seed)
 
     labels = [str(k) for k in range(len(modules.centre_kj))]
@@ -80,7 +84,7 @@ def gene_modules(
 
 
 def _profiles(
-    view: FitView, state_nj: np.ndarray, spots_n: np.ndarray, outputs: np.ndarray
+    fit: FittedMOGP, state_nj: np.ndarray, spots_n: np.ndarray, outputs: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each gene's f as a linear function of the state, and a weight that is low where f is uncertain or nearly flat.
 
@@ -89,9 +93,9 @@ def _profiles(
     anchors = np.random.default_rng(0).permutation(len(spots_n))[:_N_ANCHORS]
     anchors = np.union1d(anchors, [state_nj.argmax(0), state_nj.argmin(0)])  # rare states too
     solver_js = np.linalg.pinv(np.column_stack([state_nj[anchors], np.ones(len(anchors))]))[:-1]
-    fit, profiles, variances = FittedMOGP.load(view), [], []
+    profiles, variances = [], []
     for first in range(0, len(outputs), _GENES_AT_ONCE):
-        mean_sp, variance_sp = fit.patterns(spots_n[anchors], outputs[first : first + _GENES_AT_ONCE])
+        mean_sp, variance_sp = aligned_patterns(fit, spots_n[anchors], outputs[first : first + _GENES_AT_ONCE])
         profiles.append((solver_js @ mean_sp).T)
         variances.append(variance_sp.mean(0))
     profile_pj = np.vstack(profiles)

@@ -1,10 +1,28 @@
-"""The entries of `var` and `varm` that `fit_mogp` and `add_genes` write."""
+"""The entries that `fit_mogp`, `ingest` and `add_genes` write."""
 
 from typing import Any
 
 import numpy as np
 
-from stgp._fitted.mogp.model import FittedMOGP
+from stgp._fitted.mogp.model import FittedMOGP, SpotResults
+
+
+def spot_result_names(key: str) -> dict[str, list[str]]:
+    return {"obs": [f"{key}_uncertainty"], "obsm": [f"X_{key}", f"X_{key}_spatial"]}
+
+
+def whole_fit(
+    fit: FittedMOGP, key: str, spots: SpotResults, loss: list[float], converged: bool
+) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """The record for `uns`, and the results for the other slots."""
+    results, gene_fingerprint = gene_results(fit, key, np.arange(len(fit.layout.genes.names)))
+    results["obs"] = {f"{key}_uncertainty": spots.uncertainty_n}
+    results["obsm"] = {f"X_{key}": spots.state_nj, f"X_{key}_spatial": spots.tissue_nj}
+    record = fit.to_uns() | {
+        "history": {"loss": np.array(loss), "converged": converged},
+        "fingerprints": {"spots": spots.uncertainty_n.copy(), "genes": gene_fingerprint},
+    }
+    return record, results
 
 
 def gene_result_names(key: str) -> dict[str, list[str]]:

@@ -25,6 +25,8 @@ def predict_mogp(
 ) -> AnnData:
     """Predict expression, with its uncertainty, at the fitted spots or at new places.
 
+    The places lie on a fitted slide. For another slide, use :func:`ingest`.
+
     Parameters
     ----------
     adata

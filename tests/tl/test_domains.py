@@ -28,7 +28,7 @@ def test_simulated_domains_are_found_and_doubted_at_their_borders(tissue):
     labels, confidence = (tissue.obs[name] for name in COLUMNS)
     assert list(labels.cat.categories) == list("01234")
     assert labels.value_counts(sort=False).is_monotonic_decreasing
-    assert confidence.between(0, 1).all()
+    assert confidence.between(0, 1).all() and confidence.mean() > 0.9
     around_nn = domains.neighbour_mean(tissue.obsm["spatial"], np.zeros(900, dtype=int))
     alike_n = (around_nn @ pd.get_dummies(tissue.obs["domain"]).to_numpy(float)).max(1)
     assert confidence[alike_n < 0.7].mean() < confidence[alike_n > 0.99].mean() - 0.05
@@ -61,6 +61,18 @@ def test_the_joint_form():
     assert agreement(adata) > 0.5
 
 
+@pytest.mark.parametrize("case", ["shuffled", "shuffled, joint form", "flat"])
+def test_without_spatial_structure_there_is_a_warning_and_no_confidence(case):
+    adata, random = stgp.datasets.simulate(400, 30, depth=600), np.random.default_rng(0)
+    adata.obsm["spatial"] = random.permutation(adata.obsm["spatial"])
+    adata.X = random.poisson(5, adata.shape) if case == "flat" else adata.X
+    adata = full(adata, **{"embedding": "joint", "n_inducing": 32, "max_epochs": 5} if "joint" in case else {})
+    with pytest.warns(UserWarning, match="no spatial structure"):
+        stgp.tl.domains(adata, 5)
+    assert adata.obs["mogp_domain_confidence"].max() < 0.21
+
+
+@pytest.mark.filterwarnings("ignore:The fit shows little")
 @pytest.mark.parametrize(("n_obs", "n_domains"), [(3, None), (3, 3), (12, 1), (12, 12), (60, 25)])
 def test_as_many_domains_as_asked_for_on_tiny_slides(n_obs, n_domains):
     adata = quick(slide(n_obs))

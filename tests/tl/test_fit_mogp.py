@@ -25,10 +25,20 @@ def test_what_a_fit_writes(adata):
     np.testing.assert_allclose(adata.obs["mogp_uncertainty"], sd.mean(1), rtol=1e-5)
 
 
-def test_embedding_distances_are_distances_in_log_expression(fitted):
-    predicted = stgp.tl.predict_mogp(fitted, size_factor="median")
-    log_median, embedding = np.log(predicted.layers["lower"] * predicted.layers["upper"]) / 2, fitted.obsm["X_mogp"]
-    distances = [np.linalg.norm(rows - rows[0], axis=1) for rows in (log_median, embedding)]
+def test_embedding_distances_are_distances_in_log_denoised_counts(adata):
+    fitted = quick(adata, n_latent=12, likelihood="nb", own_patterns=False)
+    own, at_median = (stgp.tl.predict_mogp(fitted, size_factor=size) for size in ("own", "median"))
+    rate = np.sqrt(at_median.layers["lower"] * at_median.layers["upper"])
+    dispersion, mean = fitted.var["mogp_dispersion"].to_numpy(), rate * own.X / at_median.X
+    denoised = np.log1p(rate * (1 + dispersion * fitted.X.toarray()) / (1 + dispersion * mean))
+    distances = [np.linalg.norm(rows - rows[0], axis=1) for rows in (denoised, fitted.obsm["X_mogp"])]
+    np.testing.assert_allclose(*distances, atol=1e-4)
+
+
+def test_for_gaussian_values_they_are_distances_in_standardised_fitted_values(adata):
+    fitted = quick(adata, likelihood="gaussian")
+    standardised = stgp.tl.predict_mogp(fitted).X / fitted.X.toarray().std(0)
+    distances = [np.linalg.norm(rows - rows[0], axis=1) for rows in (standardised, fitted.obsm["X_mogp"])]
     np.testing.assert_allclose(*distances, atol=1e-4)
 
 

@@ -2,7 +2,8 @@ import anndata as ad
 import numpy as np
 import pytest
 import scipy.sparse as sp
-from mogp_cases import assert_same_fit, full, log_error, quick, slide
+from mogp_cases import assert_same_fit, cortex_slide, full, gaps_between, log_error, quick, slide, uneven_slides
+from sklearn.metrics import adjusted_rand_score
 
 import stgp
 from stgp.tl import predict_mogp
@@ -68,6 +69,45 @@ def test_a_gene_missing_from_one_panel_is_predicted_there():
     truth = adata.layers["true_mean"][1::2]
     assert np.std(np.log(predicted / truth)[:, :10]) < 0.25
     assert np.median(predicted.sum(1) / depth[1::2]) == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    "lacks", [((), ("layer 1", "layer 2")), (("lesion",), ())], ids=["a slide lacks layers", "only one has the lesion"]
+)
+def test_slides_of_unlike_composition_are_aligned_and_not_forced_together(lacks):
+    adata = full(uneven_slides(*lacks, n_obs=1200), library_key="slide")
+    one, other = (adata[adata.obs["slide"] == name] for name in "ab")
+    assert max(gaps_between(one, other, name).max() for name in ("X_mogp", "X_mogp_spatial")) < 0.2
+    stgp.tl.domains(adata, 5)
+    assert adjusted_rand_score(adata.obs["domain"], adata.obs["mogp_domain"]) > 0.88
+
+
+def test_genes_that_a_slide_lacks_are_predicted_as_in_the_same_layer_of_another():
+    adata = uneven_slides((), ("layer 1", "layer 2", "lesion"), n_obs=1200)
+    adata.layers["measured"] = ~np.outer(adata.obs["slide"] == "b", np.arange(60) < 10)
+    adata = full(adata, library_key="slide", observed="measured", size_factor="true_size_factor")
+    layers = (adata[(adata.obs["slide"] == name) & (adata.obs["domain"] == "layer 4"), :10] for name in "ab")
+    means = [predict_mogp(each, size_factor="median").X.mean(0) for each in layers]
+    np.testing.assert_allclose(*means, rtol=0.15)
+
+
+def test_slides_in_different_units_are_warned_of(adata, recwarn):
+    adata.obs["slide"] = np.repeat(["µm", "pixels"], 60)
+    quick(adata, library_key="slide", max_epochs=1)
+    assert not [warning for warning in recwarn if "spacing" in str(warning.message)]
+    adata.obsm["spatial"][60:] /= 0.5
+    with pytest.warns(UserWarning, match=r"'µm': 1\d\d, 'pixels': 2\d\d.*different units"):
+        quick(adata, library_key="slide", max_epochs=1)
+
+
+@pytest.mark.slow
+def test_cortical_layers_hold_across_donors(real_data):
+    slides = {number: cortex_slide(real_data, number) for number in (151673, 151674, 151510)}
+    slides[151510].obsm["spatial"] = slides[151510].obsm["spatial"] * 0.72 / 16.1
+    adata = full(ad.concat(slides, label="slide", index_unique="-"), library_key="slide")
+    stgp.tl.domains(adata, 7)
+    known = adata.obs.dropna(subset="label")
+    assert adjusted_rand_score(known["label"], known["mogp_domain"]) > 0.57
 
 
 def test_unobserved_entries_take_no_part(adata):

@@ -112,3 +112,19 @@ def test_keys_refusals_and_clearing():
     assert set(adata.obsm) - before[1] == {"first_module_scores", "fine_scores"}
     refitted = quick(adata, key_added="first")
     assert (set(refitted.var), set(refitted.obsm)) == before
+
+
+def test_by_default_each_domain_of_a_simulated_tissue_has_a_module():
+    adata = full(stgp.datasets.simulate(rng=3))
+    stgp.tl.gene_modules(adata)
+    correlation = np.corrcoef(adata.obsm["true_programs"].T[:5], adata.obsm["mogp_module_scores"].T)[:5, 5:]
+    assert correlation.max(1).min() > 0.8
+
+
+@pytest.mark.slow
+def test_by_default_the_programmes_of_the_cortex_are_told_apart(real_data):
+    adata = full(ad.read_h5ad(real_data / "slides" / "dlpfc_151673.h5ad"))
+    stgp.tl.gene_modules(adata)
+    programmes = [["MBP", "PLP1", "MOBP"], ["HBB", "HBA2"], ["PCP4", "TMSB10"], ["HPCAL1"], ["KRT17"], ["IGKC"]]
+    modules = [set(adata.var["mogp_module"][genes]) for genes in programmes]
+    assert all(len(each) == 1 for each in modules) and len(set.union(*modules)) == len(programmes)

@@ -218,6 +218,26 @@ def _redraw_borders(
 
 
 def _agreement(probability_nk: np.ndarray, domain_n: np.ndarray) -> np.ndarray:
-    """The share of each spot's vote that is for its own domain. A component votes for the one that holds most of it."""
-    domain_k = np.array([np.bincount(domain_n, probability_n).argmax() for probability_n in probability_nk.T])
-    return (probability_nk * (domain_n[:, None] == domain_k)).sum(1).clip(0, 1)
+    """The share of each spot's vote that is for its own domain.
+
+    Components and domains are paired one to one, so that a voter which cuts a domain in two disagrees on one part.
+    """
+    from scipy.optimize import linear_sum_assignment
+
+    n_domains = probability_nk.shape[1]
+    overlap_kk = np.column_stack([np.bincount(domain_n, column_n, n_domains) for column_n in probability_nk.T])
+    component_k = linear_sum_assignment(overlap_kk, maximize=True)[1]
+    return probability_nk[np.arange(len(domain_n)), component_k[domain_n]].clip(0, 1)
+
+
+def neighbour_correlation(rows_nj: np.ndarray, position_nd: np.ndarray, library_n: np.ndarray) -> float:
+    """Moran's I over all columns: the share of their variance that neighbours have in common."""
+    rows_nj = rows_nj - rows_nj.mean(0)
+    shared = (rows_nj * (neighbour_mean(position_nd, library_n) @ rows_nj)).sum()
+    return float(shared / max(np.square(rows_nj).sum(dtype=np.float64), 1e-300))
+
+
+def belief_in_structure(spatial_share: float, n_spots: int, settings: DomainSettings = _DEFAULTS) -> float:
+    """From 0 where shuffled positions would give this share of spatial variance, to 1 at twice that."""
+    chance = settings.chance_share + settings.chance_share_times_root_spots / np.sqrt(n_spots)
+    return float(np.clip(spatial_share / chance - 1, 0, 1))

@@ -30,9 +30,11 @@ def find_modules(
     """Weighted k-means on the profiles' directions, whose inner products are correlations over spots."""
     direction_pj = _unit_rows(profile_pj)
     if n_modules is None:
-        leading = np.argsort(-weight_p, kind="stable")[: settings.n_picking_genes]
-        n_modules = _pick_number(direction_pj[leading], weight_p[leading], seed, settings)
-    module_p = _cluster(direction_pj, weight_p, n_modules, seed, settings.n_starts)
+        module_p = _distinct_modules(
+            _with_leading_axes_damped(direction_pj, weight_p, settings), weight_p, seed, settings
+        )
+    else:
+        module_p = _cluster(direction_pj, weight_p, n_modules, seed, settings.n_starts)
     module_p = by_falling_size(module_p)
     return Modules(module_p, _unit_rows(_weighted_membership(module_p, weight_p).T @ direction_pj))
 
@@ -49,27 +51,32 @@ def _cluster(direction_pj: np.ndarray, weight_p: np.ndarray, n_modules: int, see
     return KMeans(n_modules, n_init=n_starts, random_state=seed).fit_predict(direction_pj, sample_weight=weight_p)
 
 
-def _pick_number(direction_pj: np.ndarray, weight_p: np.ndarray, seed: int, settings: ModuleSettings) -> int:
-    """The smallest number of modules whose silhouette width is near the best."""
-    most = min(settings.max_picked_modules, len(np.unique(direction_pj.round(4), axis=0)), len(weight_p) // 2)
-    widths = {
-        k: silhouette(direction_pj, weight_p, _cluster(direction_pj, weight_p, k, seed, settings.n_picking_starts))
-        for k in range(2, most + 1)
-    }
-    return min((k for k in widths if widths[k] >= max(widths.values()) - settings.silhouette_tolerance), default=1)
+def _with_leading_axes_damped(direction_pj: np.ndarray, weight_p: np.ndarray, settings: ModuleSettings) -> np.ndarray:
+    """Most genes follow a tissue's main contrast, such as grey against white matter, which hides what else they do."""
+    spectrum_j, axes_jj = np.linalg.eigh((weight_p[:, None] * direction_pj).T @ direction_pj)
+    return _unit_rows(direction_pj @ axes_jj / np.sqrt(spectrum_j + settings.damped_share * spectrum_j[-1] + 1e-300))
 
 
-def silhouette(direction_pj: np.ndarray, weight_p: np.ndarray, module_p: np.ndarray) -> float:
-    """The weighted mean silhouette width under the distance 1 − correlation, in linear time."""
-    members_pk, own = _weighted_membership(module_p, weight_p), (np.arange(len(module_p)), module_p)
-    distance_pk = members_pk.sum(0) - direction_pj @ (direction_pj.T @ members_pk)
-    others_pk = members_pk.sum(0) - members_pk
-    distance_pk /= np.maximum(others_pk, 1e-12)
-    within_p = distance_pk[own]
-    distance_pk[own] = np.inf
-    nearest_p = distance_pk.min(1)
-    width_p = (nearest_p - within_p) / np.maximum(np.maximum(nearest_p, within_p), 1e-12)
-    return float(np.average(width_p * (others_pk[own] > 0), weights=weight_p))
+def _distinct_modules(
+    direction_pj: np.ndarray, weight_p: np.ndarray, seed: int, settings: ModuleSettings
+) -> np.ndarray:
+    """Start with too many modules. Join the two most alike, or else dissolve the lightest, until all are distinct."""
+    n_first = min(settings.n_first_modules, len(np.unique(direction_pj.round(4), axis=0)), max(1, len(weight_p) // 3))
+    module_p = _cluster(direction_pj, weight_p, n_first, seed, settings.n_first_starts)
+    min_weight = settings.min_genes * np.quantile(weight_p, 0.9)
+    while True:
+        module_p = np.unique(module_p, return_inverse=True)[1]
+        members_pk = _weighted_membership(module_p, weight_p)
+        centre_kj, weight_k = _unit_rows(members_pk.T @ direction_pj), members_pk.sum(0)
+        alike_kk, fit_pk = np.triu(centre_kj @ centre_kj.T, 1), direction_pj @ centre_kj.T
+        if alike_kk.max() > settings.max_correlation:
+            one, other = np.unravel_index(alike_kk.argmax(), alike_kk.shape)
+            module_p[module_p == other] = one
+        elif len(weight_k) > 1 and weight_k.min() < min_weight:
+            fit_pk[:, weight_k.argmin()] = -np.inf
+            module_p = np.where(module_p == weight_k.argmin(), fit_pk.argmax(1), module_p)
+        else:
+            return fit_pk.argmax(1)
 
 
 def _weighted_membership(module_p: np.ndarray, weight_p: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The tuning constants of domains, gene modules and the test for spatial genes."""
+"""The tuning constants of domains, carried labels, gene modules and the test for spatial genes."""
 
 from dataclasses import dataclass
 
@@ -45,20 +45,42 @@ class DomainSettings:
     max_picked_domains: int = 20
     # A further domain must add this much log-likelihood per spot, or a plain slide would be cut up.
     min_gain_per_domain: float = 0.45
+    # On shuffled positions neighbours' states still correlate a little: the prior smooths them, and chance adds more.
+    chance_share: float = 0.03
+    chance_share_times_root_spots: float = 1.4
+
+
+@dataclass(frozen=True)
+class TransferSettings:
+    # The classifier's cost stays constant on a large reference.
+    n_training_spots: int = 10_000
+    # Of the mean loss, with features of total variance one. Less would be overconfident on another donor.
+    inverse_penalty: float = 30_000.0
+    # Labels hardly change after this many steps of the solver.
+    max_steps: int = 100
+    # In units of the reference's variance. Another donor's spots lie below 0.3, and a new region above 1.
+    half_familiar_novelty: float = 0.6
+    # Gene levels of one tissue correlate at least this well, even between platforms.
+    familiar_correlation: float = 0.4
+    # The correlation of fewer genes' levels, or of levels that differ by less, is mostly chance.
+    min_compared_genes: int = 15
+    min_level_sd: float = 0.4
 
 
 @dataclass(frozen=True)
 class ModuleSettings:
-    # Without a given number, at most this many modules are tried.
-    max_picked_modules: int = 15
-    # The number is picked on the genes of most weight, because that clusters them many times.
-    n_picking_genes: int = 3000
-    # Fewer modules win if their silhouette is this near the best: setting aside stray genes always gains a little.
-    silhouette_tolerance: float = 0.03
-    # A rough optimum is enough to compare numbers of modules.
-    n_picking_starts: int = 4
-    # The final clustering gets more starts, so that it changes little with the seed.
+    # For a given number of modules, k-means gets many starts, so that it changes little with the seed.
     n_starts: int = 20
+    # Without a given number, merging starts from this many, enough for a small programme to have its own.
+    n_first_modules: int = 40
+    # Merging mends much of a poor optimum.
+    n_first_starts: int = 5
+    # Axes with more than this share of the leading one's variance count about equally. Weaker ones are mostly noise.
+    damped_share: float = 0.1
+    # Modules whose damped patterns correlate more than this are one programme.
+    max_correlation: float = 0.75
+    # A module needs the weight of this many well-determined genes: one gene alone is no module.
+    min_genes: float = 1.5
 
 
 @dataclass(frozen=True)

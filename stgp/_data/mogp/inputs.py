@@ -16,7 +16,7 @@ from stgp._data.mogp.genes import GeneChoice, borrow_from_similar, chosen_genes,
 from stgp._data.mogp.record import GeneTable, Layout, OutputTable, SpotTable
 from stgp._data.sizes import SizeRule, gene_shares
 from stgp._data.source import Mask, Source, Totals
-from stgp._data.space import Frame, get_coordinates, get_libraries, warn_if_several_slides
+from stgp._data.space import Frame, get_coordinates, get_libraries, warn_if_several_slides, warn_if_units_differ
 
 _MAX_SPOTS, _MAX_GENES = 20_000_000, 200_000
 # For a spot's neighbours, and each of its latent columns with the optimiser's state.
@@ -62,6 +62,8 @@ def read_inputs(adata: AnnData, params: dict[str, Any], genes: GeneChoice) -> tu
         features = read_features(adata, params["gene_prior"], fitted)
     if params["library_key"] is None:
         warn_if_several_slides(adata, coordinates)
+    elif params["embedding"] == "split":  # in the joint form each slide has its own length scales
+        warn_if_units_differ(coordinates, library_n, libraries)
 
     spots = SpotTable(
         adata.obs_names.to_numpy(dtype=object),

@@ -6,25 +6,48 @@ import numpy as np
 import torch
 
 from stgp._core.likelihoods.genewise import GeneLikelihood
+from stgp._core.models.posterior import Posterior
+from stgp._core.models.split.align import slide_means
+from stgp._core.models.split.posterior import SplitPosterior
 from stgp._core.observations import Observations
 from stgp._data.mogp.genes import borrow_from_similar
 from stgp._data.mogp.record import Layout, OutputTable
 
 
 @torch.no_grad()
+def align_slides(posterior: SplitPosterior, layout: Layout, data: Observations) -> None:
+    """Divide what differs between slides into their mean states and their own gene levels."""
+    level_lp = slide_levels(posterior.likelihood, layout, data)
+    posterior.slide_mean_lj = slide_means(posterior.loc_nj, posterior.library_n, posterior.loadings[0], level_lp)
+
+
+def slide_levels(likelihood: GeneLikelihood, layout: Layout, data: Observations) -> torch.Tensor:
+    """Slides by genes, and NaN where a slide lacks the gene."""
+    offsets_pl = likelihood.effects_pc[:, -layout.n_offsets :] if layout.n_offsets else 0
+    return (likelihood.intercept_p[:, None] + offsets_pl).where(_observed_on_slides(data), torch.nan).T
+
+
+def _observed_on_slides(data: Observations) -> torch.Tensor:
+    slides = range(int(data.library_n.max()) + 1)
+    return torch.stack([data.patterns_up[data.pattern_n[data.library_n == k].unique()].any(0) for k in slides], 1)
+
+
+@torch.no_grad()
 def settle_levels(
-    likelihood: GeneLikelihood, layout: Layout, outputs: OutputTable, data: Observations, total_p: np.ndarray
+    posterior: Posterior, layout: Layout, outputs: OutputTable, data: Observations, total_p: np.ndarray
 ) -> OutputTable:
     """For the last outputs, which `data` holds: centre the slides' offsets, and give intercepts a variance."""
-    new = slice(len(outputs.gene) - data.n_genes, None)
+    likelihood, new = posterior.likelihood, slice(len(outputs.gene) - data.n_genes, None)
     n_observed_p = data.observed_per_gene().numpy().astype(np.float64)
     if layout.n_offsets:
-        slides = range(layout.n_offsets)
-        has_pl = torch.stack([data.patterns_up[data.pattern_n[data.library_n == k].unique()].any(0) for k in slides], 1)
-        offsets_pl = likelihood.effects_pc[new, -layout.n_offsets :]
-        mean_p = (offsets_pl * has_pl).sum(1) / has_pl.sum(1).clamp_min(1)
+        has_pl, offsets_pl = _observed_on_slides(data), likelihood.effects_pc[new, -layout.n_offsets :]
+        # A slide that lacks a gene gets the level that its mean state implies.
+        implied_pl = torch.zeros_like(offsets_pl)
+        if isinstance(posterior, SplitPosterior) and posterior.slide_mean_lj is not None:
+            implied_pl = posterior.loadings[0][new] @ (posterior.slide_mean_lj - posterior.slide_mean_lj.mean(0)).T
+        mean_p = ((offsets_pl - implied_pl) * has_pl).sum(1) / has_pl.sum(1).clamp_min(1)
         likelihood.intercept_p[new] += mean_p
-        offsets_pl.copy_((offsets_pl - mean_p[:, None]) * has_pl)
+        offsets_pl.copy_((offsets_pl - mean_p[:, None]).where(has_pl, implied_pl))
 
     seen_p = np.ones(len(outputs.gene), dtype=bool)
     seen_p[new] = n_observed_p > 0

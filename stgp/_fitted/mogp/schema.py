@@ -52,6 +52,7 @@ def _split_schema(posterior: SplitPosterior) -> Schema:
             "state_mean": as_is(posterior.loc_nj),
             "state_sd": as_is(posterior.sd_nj),
             "spacing": as_is(posterior.spacing),
+            **({} if posterior.slide_mean_lj is None else {"slide_mean": as_is(posterior.slide_mean_lj)}),
         },
         "new_places": {
             "width": exp_of(mixture.log_width),
@@ -142,6 +143,8 @@ def read_posterior(layout: Layout, outputs: OutputTable, arrays: Mapping[str, An
         posterior.set_spots(torch.tensor(spots.position), torch.tensor(spots.library), layout.training_offsets())
         if outputs.features.shape[1]:
             posterior.model.genes.set_features(torch.tensor(outputs.features))
+        if "slide_mean" in arrays["spots"]:
+            posterior.slide_mean_lj = torch.empty(len(layout.libraries), shared["n_latent"])
         if params.get("own_patterns"):
             posterior.own = _blank_own_patterns(arrays["own_patterns"], len(outputs.gene), shared["n_axes"])
     read_arrays(posterior_schema(posterior), arrays)

@@ -13,7 +13,7 @@ from stgp._core.observations import Observations
 from stgp._core.runtime import isolated
 from stgp._core.train import History
 from stgp._data.mogp.record import Layout, OutputTable
-from stgp._fitted.mogp.levels import settle_levels
+from stgp._fitted.mogp.levels import align_slides, settle_levels
 from stgp._fitted.mogp.model import FittedMOGP
 
 _ARCHITECTURE = ("n_latent", "kernel", "n_blocks", "lipschitz")
@@ -40,7 +40,9 @@ def train_mogp(
         )
         layout = replace(layout, params=params | {name: posterior.config[name] for name in names})
         posterior.requires_grad_(False)
-        outputs = settle_levels(posterior.likelihood, layout, outputs, data, layout.genes.total[outputs.gene])
+        if layout.n_offsets and not is_joint:
+            align_slides(posterior, layout, data)
+        outputs = settle_levels(posterior, layout, outputs, data, layout.genes.total[outputs.gene])
     return FittedMOGP(layout, outputs, posterior), history
 
 
@@ -59,7 +61,7 @@ def with_more_genes(
     with isolated(seed, device):
         posterior = add(fit.posterior, data, gene_features=_features(added), device=device, progress=progress)
         posterior.requires_grad_(False)
-        outputs = settle_levels(posterior.likelihood, fit.layout, fit.outputs.extended(added), data, total_p)
+        outputs = settle_levels(posterior, fit.layout, fit.outputs.extended(added), data, total_p)
     return FittedMOGP(fit.layout, outputs, posterior)
 
 

@@ -54,3 +54,20 @@ def test_more_domains_than_distinct_rows():
     found_n, confidence_n = domains.find_domains(np.eye(3)[stripe_n], *places, 12, 0)
     assert len(np.unique(found_n)) == 12
     assert ((confidence_n >= 0) & (confidence_n <= 1)).all()
+
+
+def test_confidence_falls_where_seeds_disagree():
+    """States on a ring can be cut into four anywhere, and four distinct stripes in one way only."""
+    _, (stripes_nj, *places) = stripes(4)
+    angle_n = places[0][:, 0] / 72 * 2 * np.pi
+    ring_nj = 3 * np.column_stack([np.cos(angle_n), np.sin(angle_n)])
+    noisy = (ring_nj + np.random.default_rng(seed).normal(0, 0.5, ring_nj.shape) for seed in (1, 3))
+    (one_n, one_confidence_n), (other_n, other_confidence_n) = (domains.find_domains(x, *places, 4, 0) for x in noisy)
+    assert adjusted_rand_score(one_n, other_n) < 0.9
+    assert max(one_confidence_n.mean(), other_confidence_n.mean()) < 0.85
+    assert domains.find_domains(stripes_nj, *places, 4, 0)[1].mean() > 0.95
+
+
+def test_a_voter_that_cuts_a_domain_in_two_disagrees_on_the_smaller_part():
+    domain_n, component_n = np.array([0, 0, 0, 1, 1, 2]), np.array([2, 2, 0, 1, 1, 1])
+    np.testing.assert_array_equal(domains._agreement(np.eye(3)[component_n], domain_n), [1, 1, 0, 1, 1, 0])

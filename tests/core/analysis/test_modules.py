@@ -1,14 +1,21 @@
 import numpy as np
 import pytest
-from sklearn.metrics import silhouette_score
+from sklearn.metrics import adjusted_rand_score
 
-from stgp._core.analysis.modules import silhouette
+from stgp._core.analysis.modules import find_modules
 
 
-def test_the_silhouette_is_scikit_learns():
+@pytest.mark.parametrize("n_programmes", [1, 2, 7])
+def test_as_many_modules_as_programmes(n_programmes):
+    programme_p = np.arange(140) % n_programmes
+    profile_pj = np.eye(12)[programme_p] + np.random.default_rng(0).normal(0, 0.04, (140, 12))
+    found_p = find_modules(profile_pj, np.ones(140), None, 0).module_p
+    assert adjusted_rand_score(programme_p, found_p) == 1
+
+
+def test_small_programmes_are_found_beside_a_contrast_that_all_genes_follow():
     random = np.random.default_rng(0)
-    module_p = np.append(random.integers(3, size=59), 3)
-    direction_pj = np.eye(4)[module_p] + random.normal(0, 0.5, (60, 4))
-    direction_pj /= np.linalg.norm(direction_pj, axis=1, keepdims=True)
-    expected = silhouette_score(direction_pj, module_p, metric="cosine")
-    assert silhouette(direction_pj, np.ones(60), module_p) == pytest.approx(expected)
+    programme_p = np.repeat(np.arange(6), [200, 200, 20, 10, 10, 4])
+    profile_pj = np.eye(12)[programme_p] * (programme_p > 1)[:, None] + random.normal(0, 0.05, (444, 12))
+    profile_pj[:, 0] += np.where(programme_p % 2, 1.5, -1.5)
+    assert adjusted_rand_score(programme_p, find_modules(profile_pj, np.ones(444), None, 0).module_p) == 1

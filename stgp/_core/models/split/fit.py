@@ -1,6 +1,7 @@
 """Start, train and calibrate the split form."""
 
 import math
+from typing import NamedTuple
 
 import torch
 
@@ -18,6 +19,13 @@ from stgp._core.models.start import Start, start
 from stgp._core.observations import Observations
 from stgp._core.runtime import threads_for_kernels
 from stgp._core.train import History, Schedule, train
+
+
+class HeldSpots(NamedTuple):
+    """Some spots, and every spot's posterior mean had their counts not been seen."""
+
+    spots_m: torch.Tensor
+    loc_nj: torch.Tensor
 
 
 def schedule_for(data: Observations, family: str) -> tuple[Schedule, float]:
@@ -80,21 +88,34 @@ def fit_split(
         assert prior is not None
         posterior.loc_nj[blocks.order_n] = blocks.loc_nj.cpu()
         posterior.sd_nj[blocks.order_n] = blocks.log_sd_nj.exp().cpu()
-        held_n, cross_validated_nj = pick_held(data.n_spots), torch.empty_like(posterior.loc_nj)
-        if family != "gaussian":
-            prior.refresh()
-            cross_validated_nj[blocks.order_n] = without_spots(
-                prior, blocks.loc_nj, blocks.log_sd_nj.exp(), held_n.to(device)
-            ).cpu()
+        held = cross_validate(posterior, prior, blocks.order_n)
     model.cpu()
     settle_unobserved(model.genes, data)
     _drop_idle_columns(posterior)
-    if family != "gaussian":
-        fit_mixture(posterior, data, blocks.order_n[held_n], cross_validated_nj)
-    if own_patterns:
-        posterior.own = own_patterns_of(model, data, posterior, shaped_the_states=True)
-        posterior.forget_loadings()
+    finish_posterior(posterior, data, held, own_patterns=own_patterns)
     return posterior, history
+
+
+def cross_validate(posterior: SplitPosterior, prior: NeighbourPrior, order_n: torch.Tensor) -> HeldSpots | None:
+    """For the mixture, which Gaussian values do without. Row i of `prior` is spot `order_n[i]`."""
+    if posterior.likelihood.family == "gaussian":
+        return None
+    prior.refresh()
+    held_n, loc_nj, device = pick_held(len(order_n)), torch.empty_like(posterior.loc_nj), prior.position_nd.device
+    mean_nj, sd_nj = posterior.loc_nj[order_n].to(device), posterior.sd_nj[order_n].to(device)
+    loc_nj[order_n] = without_spots(prior, mean_nj, sd_nj, held_n.to(device)).cpu()
+    return HeldSpots(order_n[held_n], loc_nj)
+
+
+def finish_posterior(
+    posterior: SplitPosterior, data: Observations, held: HeldSpots | None, *, own_patterns: bool
+) -> None:
+    """What is fitted once the states are final: the mixture for new places, and the genes' own patterns."""
+    if held is not None:
+        fit_mixture(posterior, data, *held)
+    if own_patterns:
+        posterior.own = own_patterns_of(posterior.model, data, posterior, shaped_the_states=True)
+        posterior.forget_loadings()
 
 
 @torch.no_grad()
@@ -154,10 +175,15 @@ def _spacing(position_nd: torch.Tensor, neighbours_nk: torch.Tensor) -> torch.Te
     """The typical distance to a spot's fourth neighbour. For the last spots, nearly all others are earlier."""
     last = slice(len(position_nd) - min(2000, max(1, len(position_nd) // 5)), None)
     distance_nk = (position_nd[neighbours_nk[last]] - position_nd[last, None]).norm(dim=-1) * (neighbours_nk[last] >= 0)
+    return typical_spacing(distance_nk, len(position_nd))
+
+
+def typical_spacing(distance_nk: torch.Tensor, n_spots: int) -> torch.Tensor:
+    """From some spots' distances to their nearest others, which are zero where there is none."""
     for distance_n in (distance_nk[:, 3], distance_nk.amax(1)):
         if distance_n.median() > 0:
             return distance_n.median()
-    return torch.tensor(len(position_nd) ** -0.5)
+    return torch.tensor(n_spots**-0.5)
 
 
 @torch.no_grad()

@@ -53,6 +53,8 @@ class SplitPosterior(nn.Module):
         self.model = SplitModel(**config)
         self.mixture = NewPlaceMixture()
         self.own: OwnPatterns | None = None
+        # A spot's state is w plus its slide's mean. Predictions need only w: the slide's gene levels hold the rest.
+        self.slide_mean_lj: torch.Tensor | None = None
         n_spots = config["n_spots"]
         self.register_buffer("position_nd", torch.zeros(n_spots, config["n_axes"]))
         self.register_buffer("library_n", torch.zeros(n_spots, dtype=torch.int64))
@@ -227,15 +229,29 @@ class SplitPosterior(nn.Module):
         loading_pj, variance_pj = (part[genes] for part in self.loadings)
         return w_smj @ (loading_pj + variance_pj.sqrt() * torch.randn(len(w_smj), *loading_pj.shape)).mT
 
+    def aligned_states(self, spots_n: torch.Tensor) -> torch.Tensor:
+        """The posterior means, comparable between slides."""
+        return self._with_slide_means(self.loc_nj[spots_n], spots_n)
+
+    def _with_slide_means(self, w_nj: torch.Tensor, spots_n: torch.Tensor) -> torch.Tensor:
+        return w_nj if self.slide_mean_lj is None else w_nj + self.slide_mean_lj[self.library_n[spots_n]]
+
     @torch.no_grad()
-    def spot_embeddings(self, spots: Places) -> tuple[torch.Tensor, torch.Tensor]:
-        tissue_nj = torch.empty_like(self.loc_nj)
-        for spots_b in self.finder.local_order().split(_PLACES_AT_ONCE):
+    def smooth_states(self, spots_n: torch.Tensor) -> torch.Tensor:
+        """The part of `aligned_states` that is smooth in space."""
+        tissue_nj, order_n = torch.empty_like(self.loc_nj), self.finder.local_order()
+        for spots_b in order_n[torch.isin(order_n, spots_n)].split(_PLACES_AT_ONCE):
             places = Places(self.position_nd[spots_b], self.library_n[spots_b])
             neighbours_bk = self.finder.nearest(places.position_nd, places.library_n, SETTINGS.n_tissue)[0]
             tissue_nj[spots_b] = self.krige(places, neighbours_bk).loc_nj
+        return self._with_slide_means(tissue_nj[spots_n], spots_n)
+
+    @torch.no_grad()
+    def spot_embeddings(self, spots: Places) -> tuple[torch.Tensor, torch.Tensor]:
+        assert spots.spot_n is not None
         root_jj = torch.linalg.qr(self.loadings[0].double()).R.T.float()
-        return _principal(self.loc_nj[spots.spot_n] @ root_jj), _principal(tissue_nj[spots.spot_n] @ root_jj)
+        state_nj, tissue_nj = self.aligned_states(spots.spot_n), self.smooth_states(spots.spot_n)
+        return _principal(state_nj @ root_jj), _principal(tissue_nj @ root_jj)
 
     @torch.no_grad()
     def length_scales(self) -> torch.Tensor:
@@ -253,8 +269,13 @@ def _mixable(moments: Moments) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor
     return moments.mean, torch.addcmul(moments.variance, moments.mean, moments.mean), exp
 
 
+def principal_axes(rows_nj: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The centre, and the rotation after which columns are uncorrelated and ordered by variance."""
+    centred_nj = rows_nj - (centre_j := rows_nj.mean(0))
+    axes_jj = torch.linalg.eigh((centred_nj.T @ centred_nj).double()).eigenvectors.flip(1).float()
+    return centre_j, axes_jj * axes_jj.gather(0, axes_jj.abs().argmax(0, keepdim=True)).sign()
+
+
 def _principal(rows_nj: torch.Tensor) -> torch.Tensor:
-    """Centre and rotate, so that columns are uncorrelated and ordered by variance."""
-    rows_nj = rows_nj - rows_nj.mean(0)
-    axes_jj = torch.linalg.eigh((rows_nj.T @ rows_nj).double()).eigenvectors.flip(1).float()
-    return rows_nj @ (axes_jj * axes_jj.gather(0, axes_jj.abs().argmax(0, keepdim=True)).sign())
+    centre_j, axes_jj = principal_axes(rows_nj)
+    return (rows_nj - centre_j) @ axes_jj

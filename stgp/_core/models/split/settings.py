@@ -37,8 +37,26 @@ class SplitSettings:
     gaussian_tolerance: float = 1e-3  # in nats an entry
     anneal_share: float = 0.35  # of the epochs, to average away the noise of the draws
     spot_anneal_share: float = 0.6  # with the genes fixed, that noise is nearly all of the error
+    ingest_patience: int = 9  # with the loadings given, there is no weak column to wait for
+    ingest_tolerance: float = 0.02  # the start is good, and the last hundredths change no label or prediction much
+    ingest_anneal_share: float = 0.45  # enough to average the noise away in so short a run
     large_slide_spots: int = 25_000  # beyond this the start is better, and genes move many times an epoch
     idle_share: float = 0.12  # a column with less than this of the best one's signal has found nothing
+
+    # Aligning slides.
+    n_matched_spots: int = 400  # of a slide in a round, so that a region of a twentieth still has twenty
+    n_mutual_neighbours: int = 5  # fewer give noisy steps, and more would pair spots of different regions
+    matching_rounds: int = 25  # from each start, then again from the best; a round closes only part of the gap
+    level_shift_sd: float = 0.3  # of a gene's level between slides, for one of the starts
+
+    # Telling new spots from a reference's.
+    n_compared_spots: int = 3000  # a sample that still holds a state of one spot in a thousand
+    n_residual_axes: int = 8  # room for a few new regions or cell types; each axis adds noise
+    min_count_variance: float = 0.3  # so that one count of a rare gene is not an extreme residual
+
+    # The embedding's axes come from a sample of the spots.
+    embedding_entries: int = 2**23  # keeps their time and memory constant
+    min_embedding_spots: int = 2000  # enough for the leading axes, however many genes there are
 
     # New places. These decide what a stored fit predicts, so changing one changes the format.
     n_kriged: int = 48  # reaches across a hole, which the prior's few neighbours would not

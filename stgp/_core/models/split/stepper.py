@@ -21,10 +21,13 @@ class Learned(Flag):
     """What training may change."""
 
     SPOTS = auto()  # q(w)
-    GENES = auto()  # each gene's latent, amplitude and noise
+    LATENTS = auto()  # each gene's latent and amplitude
+    NOISE = auto()  # each gene's dispersion, dropout rate or noise
     LEVELS = auto()  # each gene's intercept and effects
-    SHARED = auto()  # the kernels, the networks and the columns' scales
-    ALL = SPOTS | GENES | LEVELS | SHARED
+    KERNELS = auto()  # the length scales, nuggets and warp
+    SHARED = auto()  # the genes' network and the columns' scales
+    GENES = LATENTS | NOISE
+    ALL = SPOTS | GENES | LEVELS | KERNELS | SHARED
 
 
 class SplitStepper:
@@ -51,10 +54,10 @@ class SplitStepper:
         per_block, speedup = len(blocks) ** -0.5, SETTINGS.large_slide_speedup(self.model.n_spots)
         noise = [likelihood.log_r_p, likelihood.gate_logit_p, likelihood.log_noise_p]
         groups: list[tuple[Learned, list[Any], float]] = [
-            (Learned.GENES, [genes.loc_pj], SETTINGS.mean_rate * per_block),
-            (Learned.GENES, [genes.log_sd_pj], SETTINGS.log_sd_rate * per_block),
-            (Learned.GENES, [genes.log_amplitude_p], SETTINGS.amplitude_rate * per_block),
-            (Learned.GENES, noise, SETTINGS.noise_rate * per_block),
+            (Learned.LATENTS, [genes.loc_pj], SETTINGS.mean_rate * per_block),
+            (Learned.LATENTS, [genes.log_sd_pj], SETTINGS.log_sd_rate * per_block),
+            (Learned.LATENTS, [genes.log_amplitude_p], SETTINGS.amplitude_rate * per_block),
+            (Learned.NOISE, noise, SETTINGS.noise_rate * per_block),
             (Learned.LEVELS, [likelihood.intercept_p, likelihood.effects_pc], SETTINGS.level_rate * per_block),
             (Learned.SHARED, [genes.log_scale_j, genes.prior_map_fj], SETTINGS.level_rate * per_block),
             (Learned.SHARED, list(genes.network.parameters()), SETTINGS.gene_network_rate * per_block),
@@ -103,7 +106,7 @@ class SplitStepper:
             else:
                 group["lr"] = group["base"] * rate
         if self.prior is not None:
-            if Learned.SHARED in self.learned and self.epoch % SETTINGS.refresh_epochs == 0:
+            if Learned.KERNELS in self.learned and self.epoch % SETTINGS.refresh_epochs == 0:
                 for _ in range(max(2, len(self.blocks.spans) // 4)):
                     self.learn_kernels()
                 self.prior.refresh()

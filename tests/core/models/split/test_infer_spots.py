@@ -5,6 +5,7 @@ from torch.testing import assert_close
 
 from stgp._core.models.split.infer_spots import infer_spots
 from stgp._core.models.split.model import SplitModel
+from stgp._core.models.split.stepper import Learned
 from stgp._core.observations import Observations
 from stgp._core.runtime import isolated
 
@@ -59,7 +60,7 @@ def test_states_are_the_dense_posterior(family):
     data, prior_precision, _ = drawn_from(model)
     before = [tensor.clone() for tensor in model.state_dict().values()]
     with isolated():
-        found = infer_spots(model, data, learn_levels=False, device=CPU)
+        found = infer_spots(model, data, device=CPU)
     mean, precision = dense_posterior(model, data, prior_precision)
     sd = precision.inverse().diag().sqrt().view(J, N).T
     assert ((found.loc_nj - mean) / sd).square().mean().sqrt() < 0.3
@@ -73,7 +74,7 @@ def test_the_genes_levels_can_be_learnt_too():
     level = 1.5 * torch.randn(P)
     data, _, states = drawn_from(model, level)
     with isolated():
-        found = infer_spots(model, data, learn_levels=True, device=CPU)
+        found = infer_spots(model, data, also=Learned.LEVELS, device=CPU)
     error = found.likelihood.intercept_p + found.loc_nj @ model.genes.loc_pj.T - level - states @ model.genes.loc_pj.T
     assert error.square().mean().sqrt() < 0.25
     assert torch.stack([found.loc_nj[:, 0], states[:, 0]]).corrcoef()[0, 1] > 0.85

@@ -1,0 +1,77 @@
+"""`X_mogp` for counts: the principal components of log(1 + denoised expression at the median depth).
+
+Distances in plain log expression would give a rare, noisy gene the weight of a marker. The spot's own count enters as
+far as the gene's dispersion allows, which keeps cells of one type together wherever on the slide they lie.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from stgp._core.likelihoods.distributions import MAX_LOG_MEAN
+from stgp._core.models.split.posterior import SplitPosterior, principal_axes
+from stgp._core.models.split.settings import SETTINGS
+from stgp._core.observations import Observations
+
+_BLOCK_ENTRIES = 2**18
+
+
+class Projection(NamedTuple):
+    """A spot's embedding is `profile_p @ axes_pj - centre_j`."""
+
+    axes_pj: torch.Tensor
+    centre_j: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Profiles:
+    """The spots of a fit as expression of the genes of `reference`, without slides' levels or covariates' effects.
+
+    `gene_q` is where the fit's genes stand among the reference's. The others follow from the spots' states alone.
+    """
+
+    posterior: SplitPosterior
+    data: Observations
+    reference: SplitPosterior
+    gene_q: torch.Tensor | slice
+
+    def of(self, spots_b: torch.Tensor) -> torch.Tensor:
+        posterior, data, likelihood = self.posterior, self.data, self.posterior.likelihood
+        log_rate_bp = torch.addmm(
+            self.reference.likelihood.intercept_p, posterior.aligned_states(spots_b), self.reference.loadings[0].T
+        )
+        eta_bq = likelihood.baseline(data.design_nc[spots_b]).addmm_(posterior.loc_nj[spots_b], posterior.loadings[0].T)
+        mean_bq = eta_bq.add_(data.offset_n[spots_b, None]).clamp_max_(MAX_LOG_MEAN).exp_()
+        # The posterior mean of a gamma-distributed rate, over its prior mean.
+        (counts_bq, observed_bq), spread_q = data.dense(spots_b), likelihood.overdispersion()
+        ratio_bq = counts_bq.mul_(spread_q).add_(1).div_(mean_bq.mul_(observed_bq).mul_(spread_q).add_(1))
+        rate_bp = log_rate_bp.clamp_max_(MAX_LOG_MEAN).exp_()
+        rate_bp[:, self.gene_q] *= ratio_bq
+        return rate_bp.log1p_()
+
+    def blocks(self, spots_n: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return spots_n.split(max(16, _BLOCK_ENTRIES // self.reference.config["n_genes"]))
+
+    @torch.no_grad()
+    def project(self, projection: Projection) -> torch.Tensor:
+        """Genes that were added to the reference after its fit come last, and have no axes."""
+        axes_pj, spots_n = projection.axes_pj, torch.arange(self.data.n_spots)
+        return torch.cat([self.of(b)[:, : len(axes_pj)] @ axes_pj for b in self.blocks(spots_n)]) - projection.centre_j
+
+
+@torch.no_grad()
+def fit_embedding(posterior: SplitPosterior, data: Observations) -> tuple[torch.Tensor, Projection]:
+    """The embedding of the fitted spots, with uncorrelated columns ordered by variance."""
+    profiles, n_latent = Profiles(posterior, data, posterior, slice(None)), posterior.config["n_latent"]
+    sample = torch.randperm(data.n_spots)[
+        : max(SETTINGS.min_embedding_spots, SETTINGS.embedding_entries // data.n_genes)
+    ]
+    sample_sp = torch.cat([profiles.of(spots_b) for spots_b in profiles.blocks(sample)])
+    mean_p = sample_sp.mean(0)
+    axes_pj = torch.svd_lowrank(sample_sp.sub_(mean_p), min(n_latent + 16, *sample_sp.shape))[2][:, :n_latent]
+    axes_pj = torch.nn.functional.pad(axes_pj, (0, n_latent - axes_pj.shape[1]))
+    rows_nj = profiles.project(Projection(axes_pj, mean_p @ axes_pj))
+    centre_j, turn_jj = principal_axes(rows_nj)
+    projection = Projection(axes_pj @ turn_jj, (mean_p @ axes_pj + centre_j) @ turn_jj)
+    return (rows_nj - centre_j) @ turn_jj, projection

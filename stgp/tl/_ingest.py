@@ -1,0 +1,170 @@
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from anndata import AnnData
+
+from stgp._core.analysis.transfer import transfer_labels
+from stgp._core.runtime import pick_device
+from stgp._data.lookup import as_names
+from stgp._data.matrix import check_anndata
+from stgp._data.mogp.labels import CarriedColumn, columns_to_keep, warn_of_kept_columns
+from stgp._data.mogp.reference import inherited_params, read_new_slides
+from stgp._data.mogp.view import FitView
+from stgp._data.options import Seed, as_seed
+from stgp._data.store import check_target, is_fit, save_fit
+from stgp._fitted.mogp.ingest import IngestedSlides, Reference
+from stgp.tl._fit_mogp import check_options
+from stgp.tl._mogp_results import gene_result_names, spot_result_names, whole_fit
+
+
+def ingest(
+    adata: AnnData,
+    reference: AnnData,
+    *,
+    obs: str | Iterable[str] | None = None,
+    layer: str | None = None,
+    library_key: str | None = None,
+    spatial_key: str | None = None,
+    covariates: str | list[str] | None = None,
+    size_factor: str | None = None,
+    observed: str | None = None,
+    device: str | torch.device = "auto",
+    rng: Seed = 0,
+    progress: bool = True,
+    key: str = "mogp",
+    copy: bool = False,
+) -> AnnData | None:
+    """Put new slides onto a finished fit, and carry its domains or labels over.
+
+    The genes' loadings stay the reference's. The new spots' states, and each slide's gene levels, are inferred from
+    their own counts and positions. The reference is not changed.
+
+    Parameters
+    ----------
+    adata
+        Raw counts, with coordinates in any unit. Genes are matched by name, and at least 20 of the reference's fitted
+        genes are needed, or half of a smaller panel.
+    reference
+        Fitted by :func:`fit_mogp` in the split form. It may have been subset since, and need not hold counts.
+    obs
+        Columns of `reference.obs` to carry over, such as `"mogp_domain"`. Spots without a label are passed over.
+    layer, observed
+        The layer of `adata` that holds the counts, by default `X`; and its boolean layer of measured entries.
+    library_key
+        The `obs` column that names each new spot's slide. By default the reference's, if `adata` has it.
+    spatial_key, covariates, size_factor
+        As in :func:`fit_mogp`, and by default the reference's. The covariates' effects are fitted anew.
+    device, rng, progress
+        As in :func:`fit_mogp`.
+    key
+        The reference's `key_added`. The results get the same.
+    copy
+        Return an annotated copy and leave `adata` as it is.
+
+    Returns
+    -------
+    `None`, or the copy. It writes all that :func:`fit_mogp` does, for the shared genes, so every tool and plot
+    takes `adata`. `obsm["X_mogp"]` and `obsm["X_mogp_spatial"]` are in the reference's spaces. Also:
+
+    `obs["mogp_familiarity"]`
+        From 1 for a spot like some in the reference to 0 for one like none.
+    `obs[column]`, `obs[column + "_confidence"]`
+        For each column in `obs`: the most probable label, and its probability times the familiarity. A column of
+        your own of that name is kept as `obs[column + "_original"]`, with a warning.
+
+    Examples
+    --------
+    >>> import stgp
+    >>> tissue = stgp.datasets.simulate(600, 30, depth=600)
+    >>> reference, new = tissue[::2].copy(), tissue[1::2].copy()
+    >>> truth = new.obs.pop("domain")
+    >>> stgp.tl.fit_mogp(reference, progress=False)
+    >>> stgp.tl.ingest(new, reference, obs="domain", progress=False)
+    >>> bool((new.obs["domain"] == truth).mean() > 0.8)
+    True
+    """
+    check_anndata(adata)
+    if adata is reference and not copy:
+        raise ValueError("adata is the reference itself, whose fit would be replaced. Pass copy=True.")
+    view, on = FitView(reference, key), pick_device(device)
+    check_target(adata, key, "mogp", spot_result_names(key), copy=copy, gene_results=gene_result_names(key))
+    known = Reference(view)
+    given: dict[str, Any] = {
+        "layer": layer,
+        "observed": observed,
+        "library_key": library_key,
+        "spatial_key": spatial_key,
+        "covariates": None if covariates is None else np.array(as_names(covariates), dtype=object),
+        "size_factor": size_factor,
+        "device": str(on),
+        "rng": as_seed(rng),
+    }
+    params = inherited_params(adata, view.layout, given)
+    check_options({"n_inducing": None, "tighter_bound": None} | params)
+    columns = [CarriedColumn.read(reference, name) for name in dict.fromkeys(as_names(obs))]
+    reserved = [params["library_key"], params["size_factor"], *params["covariates"]]
+    reserved += [f"{key}_uncertainty", f"{key}_familiarity"]
+    kept = columns_to_keep(adata, [column.name for column in columns], reserved, _earlier_results(adata, key))
+    warn_of_kept_columns(kept)
+
+    slides = known.ingest(read_new_slides(adata, view, params), on, progress)
+    familiarity_n = slides.familiarity()
+    _warn_if_unfamiliar(familiarity_n)
+    carried = _carry(columns, slides, familiarity_n)
+    record, results = whole_fit(slides.fit, key, slides.spot_results(), slides.history.loss, slides.history.converged)
+    record["ingested"] = {"columns": np.array(list(carried), dtype=object)}
+    # A refit clears domains and the like. Labels that were the user's in the reference outlive it here too.
+    derived = list(view.stored["written"].get("obs", ()))
+    results["obs"] |= {name: values for name, values in carried.items() if name in derived}
+    results["obs"][f"{key}_familiarity"] = familiarity_n.astype(np.float32)
+    originals = {new_name: adata.obs[name].array.copy() for name, new_name in kept.items()}
+
+    annotated = save_fit(adata, key, "mogp", record, results, copy=copy)
+    target = annotated if copy else adata
+    for name, values in (originals | carried).items():
+        target.obs[name] = values
+    for column in columns:
+        _carry_palette(target, column, kept)
+    return annotated
+
+
+def _earlier_results(adata: AnnData, key: str) -> list[str]:
+    """The columns that the fit which is to be replaced wrote or carried over."""
+    if not is_fit(old := adata.uns.get(key)):
+        return []
+    return [*old.get("written", {}).get("obs", ()), *old.get("ingested", {}).get("columns", ())]
+
+
+def _carry(columns: list[CarriedColumn], slides: IngestedSlides, familiarity_n: np.ndarray) -> dict[str, Any]:
+    if not columns:
+        return {}
+    known_mk, new_nk = slides.features()
+    # In the fit's order, so that today's does not matter.
+    rows = np.argsort(slides.reference.view.spots, kind="stable")
+    carried: dict[str, Any] = {}
+    for column in columns:
+        label_m, seed = column.labels.codes[rows], slides.fit.layout.params["rng"]
+        code_n, probability_n = transfer_labels(known_mk[rows], label_m, new_nk, seed)
+        carried |= column.results(code_n, probability_n * familiarity_n)
+    return carried
+
+
+def _carry_palette(adata: AnnData, column: CarriedColumn, kept: dict[str, str]) -> None:
+    old = adata.uns.pop(f"{column.name}_colors", None)
+    if old is not None and column.name in kept:
+        adata.uns[f"{kept[column.name]}_colors"] = old
+    if column.colours is not None:
+        adata.uns[f"{column.name}_colors"] = column.colours.copy()
+
+
+def _warn_if_unfamiliar(familiarity_n: np.ndarray) -> None:
+    if (share := np.mean(familiarity_n < 0.5)) > 0.5:
+        warnings.warn(
+            f"{share:.0%} of the new spots are unlike any in the reference, so their embeddings and labels say little. "
+            "Check that both hold the same kind of tissue and name their genes alike, or fit the slides together.",
+            UserWarning,
+            stacklevel=3,
+        )
