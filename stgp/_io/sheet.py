@@ -19,6 +19,8 @@ from stgp._io.text import clean
 Annotations: TypeAlias = dict[str, str | float | None]
 
 _SLIDE_COLUMNS = ("sample", "path", "coordinates")
+# How R and spreadsheets write a missing value, which must not become a group of its own.
+_MISSING = ("NA", "N/A", "n/a", "#N/A")
 # Names that an h5ad file cannot give a column.
 _UNWRITABLE = ("_index", ".", "..")
 
@@ -68,8 +70,7 @@ def annotations_of(sheet: pd.DataFrame, separator: str | None = None) -> list[An
 
 
 def _parsed(name: str, cells: pd.Series, separator: str) -> pd.Series:
-    # R writes NA for a missing value, which must not become a group of its own.
-    return pd.Series(labels_or_numbers(name, cells.where(cells != "NA", ""), separator))
+    return pd.Series(labels_or_numbers(name, cells.mask(cells.isin(_MISSING), ""), separator))
 
 
 def _plain_values(name: str, column: pd.Series) -> list:

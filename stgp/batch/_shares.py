@@ -20,7 +20,8 @@ class DomainShares:
     @classmethod
     def gather(cls, slides: list[Slide], descriptions: Iterable[dict[str, Any]]) -> Self:
         """From what `describe_domains` gave for the joint fit, or for each slide on one reference."""
-        domains, colours, described = [], [], {}
+        domains, colours = [], []
+        described: dict[str, dict[str, Any]] = {}
         for description in filter(None, descriptions):
             domains, colours = description["domains"], description["colours"]
             described |= description["slides"]

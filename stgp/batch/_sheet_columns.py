@@ -29,9 +29,7 @@ def add_sheet_columns(
             adata.obs[other], adata.obs[name] = adata.obs[name], values
             if (colours := adata.uns.pop(f"{name}_colors", None)) is not None:
                 adata.uns[f"{other}_colors"] = colours
-            warnings.warn(
-                f"The slide's own obs[{name!r}] differs from the sheet's, and is kept as {other!r}.", stacklevel=1
-            )
+            warnings.warn(f"The slide's own obs[{name!r}] has other values, and is kept as {other!r}.", stacklevel=1)
 
 
 def _as_text(column: pd.Series) -> list[str]:

@@ -46,6 +46,7 @@ def test_sheet_as_typed_by_hand(tmp_path):
         ("age", ["61", "7"], "age", [61, 7]),
         ("dose mg/kg", ["0,5", "-2"], "dose mg_kg", [0.5, -2.0]),
         ("condition", ["Mu\u0308ller", "NA"], "condition", ["M\u00fcller", None]),
+        ("weight", ["n/a", "2"], "weight", [float("nan"), 2.0]),
         ("_index", ["x", "y"], "_index_2", ["x", "y"]),
     ],
 )
