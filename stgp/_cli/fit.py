@@ -38,6 +38,10 @@ def _number_or(*words: str) -> Any:
 @click.option("--spatial-genes", is_flag=True, help="Test each gene for a spatial pattern.")
 @click.option("--markers", is_flag=True, help="Find domains and their marker genes, as DIR/NAME.markers.csv.")
 @click.option("--joint", is_flag=True, help="Also fit all slides together, for shared domains, as joint.h5ad.")
+@click.option(
+    "--reference", type=_PATH, metavar="FIT", help="Put each slide onto this fitted .h5ad, and give it its domains."
+)
+@click.option("--carry", metavar="A,B,...", callback=_split_at_commas, help="Further obs columns of FIT to carry over.")
 @click.option("--no-calibration", is_flag=True, help="Skip the second, held-out fit; about twice as fast.")
 @click.option("--quiet", "-q", is_flag=True, help="Print only failures.")
 @click.option("--layer", metavar="NAME", help="Layer with the raw counts.  [default: X]")
@@ -84,9 +88,11 @@ def fit(
       stgp fit runs/brain --out fits
       stgp fit runs/* --out fits --jobs 4 --domains --spatial-genes
       stgp fit --samples samples.csv --out fits --joint
+      stgp fit --samples samples.csv --out fits --reference atlas.h5ad --carry layer
       stgp fit counts.csv --coordinates xy.csv --out fits
 
-    The options from --layer on are those of stgp.tl.fit_mogp.
+    The options from --layer on are those of stgp.tl.fit_mogp. With --reference, the genes and the model are the
+    reference's.
     """
     options = {name: value for name, value in flags.items() if value is not None}
     options |= {name: None for name in ("size_factor", "lipschitz") if options.get(name) == "none"}

@@ -1,21 +1,25 @@
 """The batch from end to end: plan, skip what is done, run the rest, and keep the summary current."""
 
 import sys
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
+from anndata import AnnData
 
 from stgp._data.options import check_count
-from stgp._io.sheet import Slide
 from stgp._io.source import PathLike, absolute, locate
 from stgp.batch import _outputs
 from stgp.batch._job import Job, Outcome
-from stgp.batch._options import BatchOptions
+from stgp.batch._options import BatchOptions, SharedReference
 from stgp.batch._runners import Runner, open_runner
 from stgp.batch._slides import Slides, list_slides
 from stgp.batch._summary import JOINT, STARTED, Summary
+
+if TYPE_CHECKING:
+    from stgp.batch._reference import BatchReference
 
 
 def fit(
@@ -33,6 +37,8 @@ def fit(
     markers: bool = False,
     calibration: bool = True,
     joint: bool = False,
+    reference: PathLike | AnnData | None = None,
+    carry: str | Iterable[str] | None = None,
     progress: bool = True,
     **options: Any,
 ) -> pd.DataFrame:
@@ -69,10 +75,16 @@ def fit(
     joint
         Whether to fit all slides together as well, on the genes that they share, under the name `joint`. That
         fit always gets domains.
+    reference
+        A finished fit, or its `.h5ad` or `.zarr`. Each slide is put onto it by :func:`stgp.tl.ingest` in place of
+        being fitted, and takes its domains. If it has none, they are found first. It is never changed.
+    carry
+        Further columns of the reference's `obs` to carry over, such as a pathologist's labels.
     progress
         Whether to say on standard error what starts and ends.
     **options
-        For :func:`stgp.tl.fit_mogp`.
+        For :func:`stgp.tl.fit_mogp`. With `reference`, only those that :func:`stgp.tl.ingest` has too, and
+        `key_added` names the reference's fit.
 
     Returns
     -------
@@ -85,7 +97,9 @@ def fit(
     `summary.csv`, `index.html`
         The returned table, and a page that links the reports.
     `domain_shares.csv`
-        With `joint`, each sample's share of each domain. The page then maps all slides in one palette.
+        With `joint` or `reference`, each sample's share of each domain. The page then maps all slides in one palette.
+    `reference/fit.h5ad`
+        The reference as the workers read it: its fit and labels, without counts.
 
     Examples
     --------
@@ -100,6 +114,12 @@ def fit(
     check_count("jobs", jobs)
     if scheduler is not None and jobs != 1:
         raise ValueError("jobs starts a local cluster and scheduler uses an existing one. Give one of them.")
+    if reference is not None and joint:
+        raise ValueError(
+            "joint makes a new fit of all slides, and reference puts them onto an old one. Give one of them."
+        )
+    if reference is None and carry is not None:
+        raise ValueError("carry names columns of a reference. Give reference (--reference) too.")
     listed, sheets = list_slides(slides, samples, coordinates)
     if joint and (len(listed) < 2 or any(slide.name.casefold() == JOINT for slide in listed)):
         raise ValueError(f"A joint fit needs at least two slides, none of them called {JOINT!r}.")
@@ -115,8 +135,16 @@ def fit(
         markers=markers,
         calibration=calibration,
     )
-    batch = _Batch(listed, out, checked, joint=joint, progress=progress)
-    planned = batch.plan(sheets)
+    known = None
+    if reference is not None:
+        from stgp.batch._reference import BatchReference
+
+        known = BatchReference.read(reference, options.get("key_added"), carry)
+        checked = replace(checked, model=known.ingest_options(checked, options), domains=True)
+    summary = Summary(out, listed, joint=joint, reference=known.name if known else None)
+    batch = _Batch(summary, checked, progress=progress)
+    planned = batch.plan(sheets, known)
+    del known  # Each job reads its own copy.
     # Progress bars that redraw themselves would fill a log file.
     progress_bars = progress and (sys.stderr.isatty() or "ipykernel" in sys.modules)
     with open_runner(jobs if jobs > 1 else None, scheduler, batch.log, progress_bars) as runner:
@@ -127,30 +155,42 @@ def fit(
 
 
 class _Batch:
-    def __init__(self, slides: list[Slide], out: Path, options: BatchOptions, *, joint: bool, progress: bool) -> None:
-        self.slides, self.out, self.options, self.progress = slides, out, options, progress
-        self.summary = Summary(out, slides, joint=joint)
+    def __init__(self, summary: Summary, options: BatchOptions, *, progress: bool) -> None:
+        self.summary, self.options, self.progress = summary, options, progress
+        self.slides, self.out = summary.slides, summary.out
         self.n_ended = 0
 
-    def plan(self, sheets: list[Path]) -> list[Job]:
+    def plan(self, sheets: list[Path], reference: "BatchReference | None") -> list[Job]:
         """A job for each slide that can be found. Nothing is written until the outputs are known to be safe."""
-        jobs, failed, inputs = [], {}, [*sheets]
+        found, failed, inputs = [], {}, [*sheets, *(reference.inputs if reference else ())]
         for slide in self.slides:
             inputs += [path for path in (slide.path, slide.coordinates) if path and path.is_file()]
             try:
                 source = locate(slide.path, bin_size=self.options.bin_size, coordinates=slide.coordinates)
                 inputs += source.inputs
-                sheet_row = {"annotations": slide.annotations} if slide.annotations else {}
-                fingerprint = _outputs.fingerprint(self.options.described() | sheet_row, source.inputs)
-                jobs.append(Job(slide.name, (slide,), self.out, self.options, fingerprint))
+                found.append((slide, source.inputs))
             except (ValueError, OSError) as error:
                 failed[slide.name] = Outcome.of_error(error)
-        outputs = [self.out / _outputs.SUMMARY, self.out / _outputs.INDEX]
+        outputs, copy = [self.out / _outputs.SUMMARY, self.out / _outputs.INDEX], _outputs.reference_file(self.out)
         outputs += [self.out / _outputs.SHARES] if self.summary.shares_domains else []
+        outputs += [copy] if reference else []
         outputs += [path for name in self.summary.outcomes for path in self._files_of(name)]
         _outputs.check_inputs_are_safe(outputs, inputs)
-        self.out.mkdir(parents=True, exist_ok=True)
         _outputs.remove_partial_files(outputs)
+        if reference is not None:
+            shared = SharedReference(
+                reference.name, copy, reference.share(copy, self.options, self.log), reference.carry
+            )
+            self.options = replace(self.options, reference=shared)
+        self.out.mkdir(parents=True, exist_ok=True)
+        jobs = []
+        for slide, files in found:
+            try:
+                sheet_row = {"annotations": slide.annotations} if slide.annotations else {}
+                fingerprint = _outputs.fingerprint(self.options.described() | sheet_row, files)
+                jobs.append(Job(slide.name, (slide,), self.out, self.options, fingerprint))
+            except OSError as error:
+                failed[slide.name] = Outcome.of_error(error)
         for name, outcome in failed.items():
             self._end(name, outcome)
         return jobs

@@ -1,7 +1,7 @@
 """Calibration on spots that the model has not seen, which takes a second fit."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from anndata import AnnData
@@ -20,10 +20,11 @@ class HeldOut:
     coverage: float
 
 
-def calibrate(adata: AnnData, options: dict[str, Any]) -> HeldOut:
-    """Choose genes and fit again without a random sample of each slide's spots, and score those spots."""
-    library, names = get_libraries(adata, options["library_key"])
-    random = np.random.default_rng(options["rng"])
+def calibrate(adata: AnnData, key: str, fit: Callable[[AnnData], None]) -> HeldOut:
+    """Fit again without a random sample of each slide's spots, and score those spots."""
+    params = FitView(adata, key).layout.params
+    library, names = get_libraries(adata, params.get("library_key"))
+    random = np.random.default_rng(params["rng"])
     groups = (np.flatnonzero(library == k) for k in range(len(names)))
     held_out = np.concatenate(
         [random.permutation(rows)[: len(rows) // SETTINGS.spots_per_heldout_spot] for rows in groups]
@@ -33,8 +34,8 @@ def calibrate(adata: AnnData, options: dict[str, Any]) -> HeldOut:
         raise ValueError(f"it needs at least {needed} spots.")
     is_test = np.isin(np.arange(adata.n_obs), random.permutation(held_out)[: SETTINGS.max_heldout_spots])
     train, test = adata[~is_test].copy(), adata[is_test].copy()
-    stgp.tl.fit_mogp(train, **options)
-    view = FitView(train, options["key_added"])
+    fit(train)
+    view = FitView(train, key)
     columns = view.fitted(None)[0]
     abundant = columns[
         np.argsort(-view.layout.genes.total[view.genes[columns]], kind="stable")[: SETTINGS.n_scored_genes]

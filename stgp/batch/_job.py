@@ -5,6 +5,7 @@ import json
 import time
 import traceback
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,10 @@ from anndata import AnnData
 from pandas.api.types import infer_dtype, is_numeric_dtype
 
 import stgp
-from stgp._data.lookup import as_names, get_entry
+from stgp._data.lookup import get_entry
 from stgp._data.store import plain
 from stgp._io.sheet import Slide
-from stgp.batch._options import BatchOptions
+from stgp.batch._options import BatchOptions, SharedReference, columns_read
 from stgp.batch._outputs import RECORD_KEY, files_for, markers_file, write_csv, write_h5ad, write_text
 from stgp.batch._sheet_columns import add_sheet_columns
 
@@ -82,10 +83,17 @@ def _fit_and_write(job: Job, device: str, progress: bool) -> Outcome:
         else:
             adata = _read(job.slides[0], options)
             slide_n = np.zeros(adata.n_obs, dtype=int)
-        add_sheet_columns(adata, [slide.annotations for slide in job.slides], slide_n, _columns_read(options.model))
-        stgp.tl.fit_mogp(adata, **fit_options)
-        if options.domains:
-            stgp.tl.domains(adata, options.n_domains, key=key, rng=fit_options["rng"])
+        rows, reference = [slide.annotations for slide in job.slides], None
+        if options.reference is None:
+            add_sheet_columns(adata, rows, slide_n, columns_read(options.model))
+            _fit(adata, fit_options, None)
+            if options.domains:
+                stgp.tl.domains(adata, options.n_domains, key=key, rng=fit_options["rng"])
+        else:
+            reference = _read_reference(options.reference)
+            read_by_fit = columns_read(reference.uns[key]["params"] | options.model)
+            add_sheet_columns(adata, [{"sample": job.name} | rows[0]], slide_n, read_by_fit)
+            _fit(adata, fit_options, reference, [f"{key}_domain", *options.reference.carry])
         if options.spatial_genes:
             stgp.tl.spatial_genes(adata, key=key)
         if options.markers:
@@ -96,13 +104,13 @@ def _fit_and_write(job: Job, device: str, progress: bool) -> Outcome:
         heldout = None
         if options.calibration:
             try:
-                heldout = _heldout.calibrate(adata, fit_options)
+                heldout = _heldout.calibrate(adata, key, lambda train: _fit(train, fit_options, reference))
             except (ValueError, KeyError) as error:
                 notes.append(f"No held-out calibration: {Outcome.of_error(error).message}")
         shared_domains = {}
-        if is_joint:
+        if is_joint or reference is not None:
             shared_domains = _shared_domains.describe_domains(adata, key, [slide.name for slide in job.slides], slide_n)
-        report = _report.Report(job.name, adata, fit_options, heldout)
+        report = _report.Report(job.name, adata, key, heldout, options.reference)
         record = {
             "fingerprint": job.fingerprint,
             "message": " ".join(notes),
@@ -120,9 +128,19 @@ def _fit_and_write(job: Job, device: str, progress: bool) -> Outcome:
     return Outcome.of_record(record)
 
 
-def _columns_read(model: dict[str, Any]) -> list[str]:
-    """The columns of `obs` that a fit with these options reads."""
-    return [name for option in ("library_key", "size_factor", "covariates") for name in as_names(model.get(option))]
+def _fit(adata: AnnData, options: dict[str, Any], reference: AnnData | None, carry: Iterable[str] = ()) -> None:
+    if reference is None:
+        stgp.tl.fit_mogp(adata, **options)
+    else:
+        others = {name: value for name, value in options.items() if name != "key_added"}
+        stgp.tl.ingest(adata, reference, obs=list(carry), key=options["key_added"], **others)
+
+
+def _read_reference(shared: SharedReference) -> AnnData:
+    reference = stgp.read(shared.file)
+    if reference.uns[RECORD_KEY]["fingerprint"] != shared.fingerprint:
+        raise ValueError(f"Another batch has replaced {shared.file}. Give each batch its own output folder.")
+    return reference
 
 
 def _find_markers(adata: AnnData, key: str) -> None:

@@ -1,19 +1,39 @@
 """What is done to every slide, checked once before any is read."""
 
 import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from stgp._data.lookup import suggest
+from stgp._data.lookup import as_names, suggest
 from stgp._data.options import as_seed, check_count
 from stgp._data.store import check_name
 
 
+def columns_read(model: Mapping[str, Any]) -> list[str]:
+    """The columns of `obs` that a fit with these options reads."""
+    return [name for option in ("library_key", "size_factor", "covariates") for name in as_names(model.get(option))]
+
+
+@dataclass(frozen=True)
+class SharedReference:
+    """`file` is the copy that workers read, and `carry` its columns to carry over beside the domains."""
+
+    name: str
+    file: Path
+    fingerprint: str
+    carry: tuple[str, ...]
+
+
 @dataclass(frozen=True)
 class BatchOptions:
-    """`model` has every option of `fit_mogp` that shapes the fit, defaults included."""
+    """`model` has every option of `fit_mogp` that shapes the fit, defaults included.
+
+    With a reference it has only those that were chosen for `ingest`.
+    """
 
     model: dict[str, Any]
     device: str
@@ -23,6 +43,7 @@ class BatchOptions:
     spatial_genes: bool
     markers: bool
     calibration: bool
+    reference: SharedReference | None = None
 
     @classmethod
     def check(
@@ -64,4 +85,13 @@ class BatchOptions:
         """All that the result depends on. The device is left out, so that a rerun may use another."""
         steps = ("bin_size", "domains", "n_domains", "spatial_genes", "calibration")
         # Without markers, the description is that of earlier versions, so their finished slides are still skipped.
-        return self.model | {name: getattr(self, name) for name in steps} | ({"markers": True} if self.markers else {})
+        described = (
+            self.model | {name: getattr(self, name) for name in steps} | ({"markers": True} if self.markers else {})
+        )
+        if self.reference is not None:
+            described |= {
+                "reference": self.reference.fingerprint,
+                "carry": list(self.reference.carry),
+                "n_domains": None,
+            }
+        return described

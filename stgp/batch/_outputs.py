@@ -41,6 +41,11 @@ def markers_file(out: Path, name: str) -> Path:
     return out / f"{stem_for(name)}.markers.csv"
 
 
+def reference_file(out: Path) -> Path:
+    """In a folder of its own, so that no slide's name and no `*.h5ad` can match it."""
+    return out / "reference" / "fit.h5ad"
+
+
 def check_inputs_are_safe(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
     """Refuse to write over an input file or into an input store, by whatever link it is reached."""
     taken = {_file_id(path): path for path in inputs if path.exists()}
@@ -103,10 +108,14 @@ def escape_formula(cell: str) -> str:
 
 
 def write_h5ad(path: Path, adata: AnnData) -> None:
+    with atomic(path) as file:
+        write_store(file, adata)
+
+
+def write_store(file: BinaryIO, adata: AnnData) -> None:
     """As `AnnData.write_h5ad`, which needs a file with a name."""
     adata.strings_to_categoricals()
     with (
-        atomic(path) as file,
         h5py.File(file, "w") as store,
         anndata.settings.override(allow_write_nullable_strings=True),
     ):
@@ -133,9 +142,8 @@ def fingerprint(options: dict[str, Any], inputs: Iterable[Path] = ()) -> str:
     return total.hexdigest()
 
 
-def finished_record(out: Path, name: str, expected: str, *, markers: bool = False) -> dict[str, Any] | None:
-    """What an earlier run recorded, if its files are whole and came from this input and these options."""
-    h5ad, report = files_for(out, name)
+def stored_record(h5ad: Path) -> dict[str, Any] | None:
+    """What a batch recorded in the file. None if it is missing or damaged. Anyone else's file is refused."""
     try:
         with h5py.File(h5ad, "r") as file:
             is_from_a_batch = f"uns/{RECORD_KEY}" in file
@@ -146,6 +154,14 @@ def finished_record(out: Path, name: str, expected: str, *, markers: bool = Fals
         return None
     if not is_from_a_batch:
         raise ValueError(f"{h5ad} exists and was not written by a batch. Move it, or choose another output folder.")
+    return record
+
+
+def finished_record(out: Path, name: str, expected: str, *, markers: bool = False) -> dict[str, Any] | None:
+    """What an earlier run recorded, if its files are whole and came from this input and these options."""
+    h5ad, report = files_for(out, name)
+    if (record := stored_record(h5ad)) is None:
+        return None
     page = report.read_bytes().rstrip() if report.is_file() else b""
     is_done = record.get("fingerprint") == expected and expected.encode() in page and page.endswith(b"</html>")
     return record if is_done and (not markers or markers_file(out, name).is_file()) else None

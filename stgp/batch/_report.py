@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from stgp._data.mogp.view import FitView
 from stgp._io.sheet import Slide
 from stgp.batch._heldout import HeldOut
 from stgp.batch._html import render
+from stgp.batch._options import SharedReference
 from stgp.batch._outputs import markers_file
 from stgp.batch._pictures import histograms, picture, thumbnail_map
 from stgp.batch._settings import SETTINGS
@@ -28,17 +30,19 @@ _PACKAGES = ("anndata", "scanpy", "torch", "pyro-ppl", "numpy", "numba")
 
 
 class Report:
-    def __init__(self, name: str, adata: AnnData, options: dict[str, Any], heldout: HeldOut | None) -> None:
-        self.name, self.adata, self.options, self.heldout = name, adata, options, heldout
-        self.key = key = options["key_added"]
+    def __init__(
+        self, name: str, adata: AnnData, key: str, heldout: HeldOut | None, reference: SharedReference | None
+    ) -> None:
+        self.name, self.adata, self.key, self.heldout, self.reference = name, adata, key, heldout, reference
+        self.carried = reference.carry if reference else ()
         self.view = FitView(adata, key)
         self.total_n, self.detected_n = np.zeros(adata.n_obs), np.zeros(adata.n_obs)
-        for rows, block in row_blocks(get_matrix(adata, options["layer"])):
+        for rows, block in row_blocks(get_matrix(adata, self.view.layout.params.get("layer"))):
             block.data[~np.isfinite(block.data)] = 0
             self.total_n[rows], self.detected_n[rows] = block.sum(1), (block != 0).sum(1)
         # Only what was derived from this fit: the input may have had columns of the same names.
         written = adata.uns[key]["written"]
-        self.has_domains = f"{key}_domain" in written["obs"]
+        self.has_domains = f"{key}_domain" in written["obs"] or reference is not None
         self.is_tested = f"{key}_spatial_qval" in written["var"]
         self.has_markers = f"{key}_markers" in written.get("uns", ())
         self.markers = read_markers(adata, key)[0] if self.has_markers else pd.DataFrame(columns=MARKER_COLUMNS)
@@ -66,6 +70,8 @@ class Report:
     def render(self, slides: tuple[Slide, ...], settings: dict[str, Any], notes: list[str], fingerprint: str) -> str:
         genes = self._top_genes()
         used = settings | dict(self.view.stored["params"])
+        if self.reference is not None:
+            used["reference"] = self.reference.name
         versions = {"stgp": stgp.__version__, "Python": platform.python_version()}
         return render(
             "report.html",
@@ -77,7 +83,10 @@ class Report:
             heldout=self.heldout,
             median_genes=np.median(self.detected_n),
             n_empty=int((self.detected_n == 0).sum()),
-            domains=self._domains(),
+            reference=self.reference,
+            unfamiliar=float((self.adata.obs[f"{self.key}_familiarity"] < 0.5).mean()) if self.reference else None,
+            domains=self._label_sizes(f"{self.key}_domain") if self.has_domains else [],
+            carried={column: self._label_sizes(column) for column in self.carried},
             markers=self._markers(),
             markers_file=markers_file(Path(), self.name).name,
             top_genes=genes.head(SETTINGS.n_listed_genes).to_dict("records"),
@@ -100,7 +109,7 @@ class Report:
         # The histology goes behind one map only: a large image takes seconds to draw.
         tissue = tissue_of_mogp(self.view, image=one_slide)
         no_image: dict[str, Any] = {"key": self.key, "image": False}
-        basis, label = self.options["spatial_key"], "counts" if counts else "total"
+        basis, label = self.view.layout.params["spatial_key"], "counts" if counts else "total"
         depth = {f"{label} in a spot": self.total_n} | ({"genes detected": self.detected_n} if counts else {})
         depth_layer = Layer("", self.total_n, Scale.continuous(self.total_n, label, log=counts))
         plots: dict[str, Callable[[], Any]] = {
@@ -118,6 +127,8 @@ class Report:
             plots["calibration"] = lambda: pl.calibration(heldout.train, heldout.test, key=self.key)
         if self.has_domains:
             plots["domains"] = lambda: self._label_map(f"{self.key}_domain", "domain")
+        for column in self.carried:
+            plots[f"carried {column}"] = partial(self._label_map, column, column)
         if self.has_markers:
             n_genes = min(5, max(1, SETTINGS.n_drawn_markers // self.markers["group"].nunique()))
             plots["markers"] = lambda: pl.markers(adata, n_genes, key=self.key)
@@ -127,10 +138,8 @@ class Report:
         codes, scale = Scale.of_column(self.adata.obs[column], column, self.adata.uns)
         return tissue_of_mogp(self.view, image=False).plot([Layer("", codes, replace(scale, label=title))], None)
 
-    def _domains(self) -> list[tuple[str, int, float]]:
-        if not self.has_domains:
-            return []
-        groups = self.adata.obs.groupby(f"{self.key}_domain", observed=True)[f"{self.key}_domain_confidence"]
+    def _label_sizes(self, column: str) -> list[tuple[str, int, float]]:
+        groups = self.adata.obs.groupby(column, observed=True)[f"{column}_confidence"]
         return list(groups.agg(["size", "mean"]).itertuples(name=None))
 
     def _markers(self) -> list[tuple[str, int, list[dict[str, Any]]]]:
