@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 from anndata import AnnData
 
 import stgp
@@ -38,6 +37,7 @@ class BatchReference:
 
     @classmethod
     def read(cls, reference: PathLike | AnnData, key: str | None, carry: str | Iterable[str] | None) -> Self:
+        inputs: tuple[Path, ...]
         if isinstance(reference, AnnData):
             whole, name, inputs = reference, "given in Python", (reference.filename,) if reference.filename else ()
         else:
@@ -102,7 +102,7 @@ class BatchReference:
             for name in (column, *self.carry):
                 store_palette(adata, name)
             # Domains found anew on another machine may differ, and finished slides would then disagree with new ones.
-            labels = hashlib.sha256(np.asarray(adata.obs[column].astype("category").cat.codes)).hexdigest()
+            labels = hashlib.sha256(adata.obs[column].astype("category").cat.codes.to_numpy().tobytes()).hexdigest()
             record = {"origin": origin, "fingerprint": _outputs.fingerprint({"origin": origin, "domains": labels})}
             adata.uns[_outputs.RECORD_KEY] = record
             path.parent.mkdir(parents=True, exist_ok=True)
