@@ -132,3 +132,19 @@ def test_a_gene_never_observed_is_predicted_from_its_features():
     found = np.log(predict_mogp(fitted, size_factor="median").X[:, unseen])
     true = np.log(adata.layers["true_mean"] / adata.obs[["true_size_factor"]].to_numpy())[:, unseen]
     assert np.corrcoef((found - found.mean(0)).ravel(), (true - true.mean(0)).ravel())[0, 1] > 0.7
+
+
+def test_intervals_allow_for_the_unknown_batch_effect_of_a_gene_that_a_slide_lacks():
+    adata, random = slide(600, 60), np.random.default_rng(0)
+    adata.obs["slide"], adata.obs["size"] = np.tile(["a", "b", "c"], 200), 1.0
+    truth = adata.layers["true_mean"] / adata.obs[["true_size_factor"]].to_numpy() * 600
+    truth *= np.exp(0.5 * random.standard_normal((3, 60)))[np.arange(600) % 3]
+    adata.X, adata.layers["measured"] = random.poisson(truth), np.ones(adata.shape, dtype=bool)
+    adata.layers["measured"][2::3, :30] = False
+    fitted = full(adata, library_key="slide", observed="measured", size_factor="size")
+    means, places = stgp.tl.aggregate(fitted, "slide"), predict_mogp(fitted)
+    for found, true in ((means[2:], truth[2::3].mean(0)), (places[2::3], truth[2::3])):
+        assert 0.75 <= ((found.layers["lower"] <= true) & (true <= found.layers["upper"]))[:, :30].mean() <= 0.99
+    assert means.layers["sd"][:, 30:].max() < 0.2 < means.layers["sd"][2, :30].min()
+    drawn = stgp.tl.sample_mogp(fitted[2:30:3], noise=False, n_samples=400)
+    assert np.median(np.log(drawn).std(0)[:, :30] / places.layers["sd"][2:30:3, :30]) == pytest.approx(1, abs=0.1)

@@ -39,6 +39,8 @@ def to_format_2(stored: Mapping[str, Any]) -> dict[str, Any]:
         },
         "fingerprints": {"spots": stored["witness"]["spots"], "genes": stored["witness"]["genes"]},
     }
+    n_outputs, n_slides = len(stored["outputs"]["gene"]), len(stored["libraries"])
+    record["outputs"]["offset_variance"] = np.zeros((n_outputs, n_slides), dtype=np.float32)
     if record["params"]["embedding"] == "joint":
         record["params"] |= {name: config[name] for name in ("n_inducing", "tighter_bound")}
         return record | {"posterior": _joint_posterior(state, int(config["n_slides"]))}

@@ -162,13 +162,14 @@ def observe(
         torch.tensor(spots.library),
         None if source.counts else torch.tensor(centre_p / scale_p, dtype=torch.float32),
     )
-    outputs = OutputTable(genes, centre_p, scale_p, np.zeros(len(genes)), features)
+    offset_variance_pl = np.zeros((len(genes), len(layout.libraries)), dtype=np.float32)
+    outputs = OutputTable(genes, centre_p, scale_p, np.zeros(len(genes)), features, offset_variance_pl)
     every = outputs if known is None else known.extended(outputs)
     seen_p = np.concatenate([np.ones(len(every.gene) - len(genes), dtype=bool), n_observed_p > 0])
     centre_p, scale_p = (
         borrow_from_similar(v, seen_p, every.features)[-len(genes) :] for v in (every.centre, every.scale)
     )
-    return OutputTable(genes, centre_p, scale_p, outputs.level_variance, features), data
+    return OutputTable(genes, centre_p, scale_p, outputs.level_variance, features, offset_variance_pl), data
 
 
 def _standardise(matrix: sp.csr_array, total_p: np.ndarray, n_observed_p: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -71,6 +71,7 @@ class OutputTable:
     scale: np.ndarray
     level_variance: np.ndarray  # of the intercept, which the models treat as known
     features: np.ndarray
+    offset_variance: np.ndarray  # of its level on each slide, above zero only where it was not measured
 
     def extended(self, more: "OutputTable") -> "OutputTable":
         return OutputTable(*(np.concatenate([getattr(self, f.name), getattr(more, f.name)]) for f in fields(self)))
@@ -82,11 +83,13 @@ class OutputTable:
             "scale": self.scale,
             "level_variance": self.level_variance,
             "features": self.features,
+            "offset_variance": self.offset_variance,
         }
 
     @classmethod
     def from_uns(cls, stored: Mapping[str, Any]) -> Self:
-        return cls(*(np.asarray(stored[name]) for name in ("gene", "centre", "scale", "level_variance", "features")))
+        names = "gene", "centre", "scale", "level_variance", "features", "offset_variance"
+        return cls(*(np.asarray(stored[name]) for name in names))
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,10 @@ def settle_levels(
         mean_p = ((offsets_pl - implied_pl) * has_pl).sum(1) / has_pl.sum(1).clamp_min(1)
         likelihood.intercept_p[new] += mean_p
         offsets_pl.copy_((offsets_pl - mean_p[:, None]).where(has_pl, implied_pl))
+        offset_variance_pl = outputs.offset_variance.copy()
+        earlier_pl = likelihood.effects_pc[: new.start, -layout.n_offsets :]
+        offset_variance_pl[new] = _unmeasured_offset_variance(offsets_pl - implied_pl, has_pl, earlier_pl)
+        outputs = replace(outputs, offset_variance=offset_variance_pl)
 
     seen_p = np.ones(len(outputs.gene), dtype=bool)
     seen_p[new] = n_observed_p > 0
@@ -62,6 +66,17 @@ def settle_levels(
         variance_p[new] = likelihood.noise_sd(new).square().numpy() / np.maximum(n_observed_p, 1)
     variance_p[~seen_p] = _borrowing_error(likelihood, outputs, seen_p) if not seen_p.all() else 0.0
     return replace(outputs, level_variance=variance_p)
+
+
+def _unmeasured_offset_variance(
+    technical_pl: torch.Tensor, has_pl: torch.Tensor, earlier_pl: torch.Tensor
+) -> np.ndarray:
+    """A gene's batch effect on a slide that lacks it is unknown, and as large as measured genes' are."""
+    n_slides_p = has_pl.sum(1, keepdim=True)
+    squares = technical_pl.square().sum() + earlier_pl.square().sum()
+    n_free = (n_slides_p - 1).clamp_min(0).sum() + earlier_pl.numel() - len(earlier_pl)
+    # The gene's own mean over the other slides is uncertain too.
+    return (squares / n_free.clamp_min(1) * (1 + 1 / n_slides_p.clamp_min(1)) * (~has_pl & (n_slides_p > 0))).numpy()
 
 
 def _borrowing_error(likelihood: GeneLikelihood, outputs: OutputTable, seen_p: np.ndarray) -> np.ndarray:

@@ -41,6 +41,8 @@ class Predictive:
             torch.tensor(part[outputs], dtype=torch.float32)
             for part in (table.centre, table.scale, table.level_variance)
         )
+        self.offset_variance_lp = torch.tensor(table.offset_variance[outputs].T, dtype=torch.float32)
+        self.has_unmeasured = bool(self.offset_variance_lp.any())
         self.kept_p = 1 - self.likelihood.gate(self.genes).detach()
         self.noise_sd_p = self.likelihood.noise_sd(self.genes).detach() * self.scale_p
         self.mean_count_p = torch.tensor(layout.genes.share[table.gene[outputs]], dtype=torch.float32)
@@ -58,6 +60,9 @@ class Predictive:
     def moments(self, targets: Targets) -> Moments:
         f, fixed_np = self.posterior.moments(targets.places, self.genes), self._fixed_effects(targets)
         variance_np = f.variance + self.level_variance_p
+        if self.has_unmeasured:
+            unknown_np = self.offset_variance_lp[targets.places.library_n]
+            variance_np, f = variance_np + unknown_np, f._replace(mean=f.mean - self.counts * unknown_np / 2)
         if self.counts:
             return Moments(f.mean + fixed_np, variance_np, f.log_mean_exp + fixed_np)
         mean_np = self.centre_p + self.scale_p * (f.mean + fixed_np)
@@ -71,6 +76,8 @@ class Predictive:
     def mean_sd(self, targets: Targets) -> torch.Tensor:
         """The sd of η, averaged over genes."""
         variance_np = self.posterior.moments(targets.places, self.genes).variance + self.level_variance_p
+        if self.has_unmeasured:
+            variance_np += self.offset_variance_lp[targets.places.library_n]
         return variance_np.sqrt_() @ self.scale_p / len(self.genes)
 
     def expected(self, eta_np: torch.Tensor) -> torch.Tensor:
@@ -93,6 +100,9 @@ class Predictive:
 
     def _eta(self, f_snp: torch.Tensor, targets: Targets) -> torch.Tensor:
         level_s1p = self.level_variance_p.sqrt() * torch.randn(len(f_snp), 1, len(self.genes))
+        if self.has_unmeasured:
+            offset_slp = self.offset_variance_lp.sqrt() * torch.randn(len(f_snp), *self.offset_variance_lp.shape)
+            f_snp += (offset_slp - self.counts * self.offset_variance_lp / 2)[:, targets.places.library_n]
         return f_snp.add_(self._fixed_effects(targets)).add_(level_s1p)
 
     def joint_draws(self, targets: Targets, n_samples: int, *, regional_noise: bool) -> Iterator[torch.Tensor]:

@@ -47,9 +47,12 @@ def estimate_group_means(
     with isolated(seed):
         predictive = fit.predictive(outputs)
         mean_gp = _mean_over_groups(predictive, targets, groups)
+        count_gl = torch.zeros(len(mean_gp), len(fit.layout.libraries))
+        count_gl.index_put_((groups, targets.places.library_n), torch.ones(()), accumulate=True)
+        unmeasured_gp = (count_gl / count_gl.sum(1, keepdim=True)).square() @ predictive.offset_variance_lp
         if isinstance(fit.posterior, SplitPosterior) and targets.places.spot_n is not None:
             variance_gp = variance_of_group_means(fit.posterior, targets.places, groups, predictive.genes)
-            variance_gp = (variance_gp + predictive.level_variance_p).double()
+            variance_gp = (variance_gp + unmeasured_gp + predictive.level_variance_p).double()
             variance_gp = variance_gp.expm1() * mean_gp**2 if predictive.counts else variance_gp * predictive.scale_p**2
         else:
             parts = (outputs[first : first + _GENES_AT_ONCE] for first in range(0, len(outputs), _GENES_AT_ONCE))
@@ -59,6 +62,10 @@ def estimate_group_means(
         centre = mean
         if measured is not None:
             observed, observed_variance = _observed_means(predictive, measured, group_n, mean)
+            # The counts say nothing of the group's spots on a slide that lacks the gene.
+            observed_variance += (
+                unmeasured_gp.numpy() * (mean if predictive.counts else predictive.scale_p.numpy()) ** 2
+            )
             unit = mean if predictive.counts else np.broadcast_to(predictive.scale_p.numpy(), mean.shape)
             has_data = np.isfinite(observed)
             centre, variance = mean.copy(), variance.copy()

@@ -9,7 +9,7 @@ import stgp
 from stgp._data.store import annotate, load_fit
 
 
-@pytest.mark.parametrize("name", ["mogp_split_v1", "mogp_joint_v1"])
+@pytest.mark.parametrize("name", ["mogp_split_v1", "mogp_joint_v1", "mogp_split_v2", "mogp_joint_v2"])
 def test_a_fit_stored_by_a_release_still_opens(name):
     stored = fixture(name)
     for at, kind in ((None, "fitted"), (stored, "new")):
