@@ -46,6 +46,10 @@ _NAME = (
 _NOT_A_GENE = re.compile("|".join((*_QUALITY, *_SHAPE, *_POSITION, *_NAME)))
 
 
+def is_label_name(name: str) -> bool:
+    return _LABEL.fullmatch(_words(name)) is not None
+
+
 def _words(name: str) -> str:
     """`n_count_rna` for `nCount_RNA`, and `percent_mt` for `percent.mt`."""
     return re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", name).strip("_").lower()
@@ -75,7 +79,7 @@ def _are_labels(name: str, distinct: pd.Series, numbers: np.ndarray) -> bool:
     if len(distinct) > _MAX_DECIMAL_LABELS or _MEASUREMENT.fullmatch(_words(name)):
         return False
     would_merge = pd.Series(numbers).duplicated().to_numpy()
-    if _LABEL.fullmatch(_words(name)):
+    if is_label_name(name):
         is_label_like = is_fraction | distinct.str.fullmatch(r"\d+[eE]\d+") | would_merge
         return bool(is_label_like.any() and (numbers >= 0).all())
     # Under any other name, 1.1 beside 1.10 is two labels, while 2 beside 2.0 is one measurement.

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 import pandas as pd
 
-from stgp._io.columns import _LABEL, _words, labels_or_numbers
+from stgp._io.columns import is_label_name, labels_or_numbers
 from stgp._io.files import InputError
 from stgp._io.source import PathLike, absolute
 from stgp._io.table import read_table
@@ -78,7 +78,7 @@ def _plain_values(name: str, column: pd.Series) -> list:
         return [bool(value) for value in column]
     if pd.api.types.is_any_real_numeric_dtype(column):
         # Patient 3 is not three times patient 1: as a number, it would be given a slope.
-        if not _LABEL.fullmatch(_words(name)):
+        if not is_label_name(name):
             return (column if column.notna().all() else column.astype(np.float64)).tolist()
         column = column.convert_dtypes()
     return [None if pd.isna(value) or value == "" else str(value) for value in column.astype(object)]

@@ -9,9 +9,22 @@ from stgp._core.likelihoods.genewise import GeneLikelihood
 from stgp._core.observations import Observations
 
 _BLOCK_ENTRIES = 2**18
-_SAMPLE_SPOTS, _SAMPLE_COUNTS = 20_000, 2e6
-_TYPICAL_R = 10.0
-_RESIDUAL_CAP = 15.0
+
+
+@dataclass(frozen=True)
+class StartSettings:
+    sample_spots: int = 20_000  # enough to find the leading axes
+    sample_counts: float = 2e6  # on a shallow slide, the sample grows until it holds this many
+    typical_inverse_dispersion: float = 10.0  # that of most genes in UMI data
+    max_residual: float = 15.0  # so that one wild count cannot make an axis
+    max_score: float = 4.0  # beyond this the linearised model is no guide
+    min_noise_variance: float = 0.02  # of standardised values, for when the axes explain everything
+    min_signal_share: float = 0.05  # of an axis's variance, so that one at the noise level can still grow
+    n_spare_axes: int = 16  # these make the leading ones converge in a few iterations
+    n_iterations: int = 3  # training mends what they leave
+
+
+SETTINGS = StartSettings()
 
 
 @dataclass(frozen=True)
@@ -45,7 +58,9 @@ class _Residuals:
         else:
             self.rate_p = (total_p.float() + 0.1) / self.exposure_p.clamp_min(1e-6)
             self.rate_p[self.exposure_p == 0] = self.rate_p[self.exposure_p > 0].median()
-            self.b_p = (self.rate_p / (1 + self.rate_p * self.size_n.mean() / _TYPICAL_R)).sqrt()
+            self.b_p = (
+                self.rate_p / (1 + self.rate_p * self.size_n.mean() / SETTINGS.typical_inverse_dispersion)
+            ).sqrt()
         self.effects_pc = torch.zeros(data.n_genes, data.design_nc.shape[1])
 
     def blocks(self, spots: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
@@ -55,7 +70,7 @@ class _Residuals:
             a_b = self.a_n[spots_b]
             if not self.gaussian:
                 residual_bp.mul_(self.b_p / self.rate_p).div_(a_b[:, None]).addr_(a_b, self.b_p, alpha=-1)
-                residual_bp.clamp_(-_RESIDUAL_CAP, _RESIDUAL_CAP)
+                residual_bp.clamp_(-SETTINGS.max_residual, SETTINGS.max_residual)
             if self.effects_pc.shape[1]:
                 residual_bp -= (a_b[:, None] * self.data.design_nc[spots_b]) @ (self.b_p[:, None] * self.effects_pc).T
             yield spots_b, residual_bp if self.complete else residual_bp * observed_bp
@@ -74,7 +89,7 @@ def start(data: Observations, family: str, rank: int) -> Start:
     residuals = _Residuals(data, family)
     a_n, b_p = residuals.a_n, residuals.b_p
     # The axes need only a sample, as long as it holds enough counts.
-    n_sample = max(_SAMPLE_SPOTS, int(_SAMPLE_COUNTS * data.n_spots / max(residuals.total, 1)))
+    n_sample = max(SETTINGS.sample_spots, int(SETTINGS.sample_counts * data.n_spots / max(residuals.total, 1)))
     sample = torch.randperm(data.n_spots)[:n_sample].sort().values
     if data.design_nc.shape[1]:
         residuals.regress_design(sample)
@@ -83,16 +98,19 @@ def start(data: Observations, family: str, rank: int) -> Start:
 
     # Noise alone would give this eigenvalue; for Gaussian values the noise is what the axes leave over.
     if residuals.gaussian:
-        noise = max(float(power_p.sum() - spectrum_j.sum()) / max(data.n_genes - rank, 1), 0.02)
+        noise = max(float(power_p.sum() - spectrum_j.sum()) / max(data.n_genes - rank, 1), SETTINGS.min_noise_variance)
     else:
         noise = 1.0
     edge = noise * (1 + 0.5 * (data.n_genes / len(sample)) ** 0.5) ** 2
-    signal_j = torch.maximum(spectrum_j - edge, 0.05 * spectrum_j.clamp_min(noise)) / a_n.square().mean()
+    least_j = SETTINGS.min_signal_share * spectrum_j.clamp_min(noise)
+    signal_j = torch.maximum(spectrum_j - edge, least_j) / a_n.square().mean()
 
     projection_nj = torch.cat([residual @ axes_pj for _, residual in residuals.blocks(torch.arange(data.n_spots))])
     seen_uj = torch.cat([patterns.float() @ axes_pj.square() for patterns in data.patterns_up.split(1024)])
     precision_nj = 1 + a_n[:, None].square() * signal_j * seen_uj[data.pattern_n] / noise
-    scores_nj = (a_n[:, None] * signal_j.sqrt() * projection_nj / noise / precision_nj).clamp(-4, 4)
+    scores_nj = (a_n[:, None] * signal_j.sqrt() * projection_nj / noise / precision_nj).clamp(
+        -SETTINGS.max_score, SETTINGS.max_score
+    )
 
     loadings_pj = axes_pj * signal_j.sqrt() / b_p[:, None]
     information_p1 = (b_p.square() * residuals.exposure_p / noise)[:, None]
@@ -143,7 +161,8 @@ def start_given_loadings(
     a_n1 = residuals.a_n[:, None]
     variance_nj = 1 / (1 + a_n1.square() * spectrum_j.clamp_min(0))
     scores_nj = (a_n1 * projection_nj @ axes_jj * variance_nj) @ axes_jj.T
-    return scores_nj.clamp(-4, 4), (variance_nj.reciprocal() @ axes_jj.square().T).rsqrt()
+    scores_nj.clamp_(-SETTINGS.max_score, SETTINGS.max_score)
+    return scores_nj, (variance_nj.reciprocal() @ axes_jj.square().T).rsqrt()
 
 
 @torch.no_grad()
@@ -168,7 +187,7 @@ def _finish(
         return likelihood, loadings_pj
     likelihood.effects_pc.copy_(residuals.effects_pc.clamp(-1, 1))
     likelihood.intercept_p.copy_(residuals.rate_p.log() - 0.5 * explained_p.log1p())
-    likelihood.log_r_p.fill_(_TYPICAL_R).log_()
+    likelihood.log_r_p.fill_(SETTINGS.typical_inverse_dispersion).log_()
     # The residuals are ratios, and the model needs their logarithms: match a log-normal's variance.
     return likelihood, loadings_pj * (explained_p.log1p() / explained_p.clamp_min(1e-12)).sqrt()[:, None]
 
@@ -178,8 +197,8 @@ def _leading_axes(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Subspace iteration on RᵀR / n: eigenvectors, eigenvalues, and its diagonal."""
     n_genes = residuals.data.n_genes
-    image_pk = torch.randn(n_genes, min(n_genes, rank + 16))
-    for _ in range(3):
+    image_pk = torch.randn(n_genes, min(n_genes, rank + SETTINGS.n_spare_axes))
+    for _ in range(SETTINGS.n_iterations):
         basis_pk = torch.linalg.qr(image_pk).Q
         image_pk, power_p = torch.zeros_like(basis_pk), torch.zeros(n_genes)
         for _, residual_bp in residuals.blocks(spots):

@@ -95,7 +95,8 @@ class FitView:
             library_n = get_libraries(self.adata, library_key, layout.libraries)[0]
             unmoved = among_positions(self._positions(library_n), layout.spots.position)
         else:
-            unmoved = self._unmoved(rows) and len(self.spots) > 0
+            # Where they have not moved, matching the spots still refuses another slide with the same positions.
+            unmoved = self._unmoved(rows) and np.array_equal(self.spots, rows)
         if not unmoved:
             raise moved_error(layout.params["spatial_key"])
 
