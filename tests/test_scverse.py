@@ -19,6 +19,7 @@ def adata():
     return adata
 
 
+@pytest.mark.slow  # UMAP compiles for a minute
 def test_neighbors_leiden_and_umap(adata):
     adata = adata[::2].copy()
     sc.pp.neighbors(adata, 10, use_rep="X_mogp")

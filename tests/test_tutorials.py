@@ -75,6 +75,7 @@ def test_every_notebook_is_listed():
     assert {path.stem for path in (ROOT / "tutorials").glob("*.ipynb")} == set(N_FIGURES)
 
 
+@pytest.mark.slow
 @each_notebook
 def test_runs_offline_and_draws_the_figures_that_it_stores(name, downloads):
     _, drawn = run(name)
