@@ -98,8 +98,9 @@ class Predictive:
         given = expected_np / self.kept_p, eta.variance.sqrt(), y_np
         return expected_given_count(self.likelihood, self.genes, *given).where(observed_np, expected_np)
 
-    def _eta(self, f_snp: torch.Tensor, targets: Targets) -> torch.Tensor:
-        level_s1p = self.level_variance_p.sqrt() * torch.randn(len(f_snp), 1, len(self.genes))
+    def _draw_eta(self, draw_f: Callable[[int], torch.Tensor], targets: Targets, n_samples: int) -> torch.Tensor:
+        level_s1p = self.level_variance_p.sqrt() * torch.randn(n_samples, 1, len(self.genes))
+        f_snp = draw_f(n_samples)
         if self.has_unmeasured:
             offset_slp = self.offset_variance_lp.sqrt() * torch.randn(len(f_snp), *self.offset_variance_lp.shape)
             f_snp += (offset_slp - self.counts * self.offset_variance_lp / 2)[:, targets.places.library_n]
@@ -114,7 +115,7 @@ class Predictive:
             width = max(width, posterior.config["n_latent"] * (1 if places.spot_n is not None else _NEIGHBOURS_A_PLACE))
             draw = SplitSampler(posterior, places, self.genes)
         for samples in torch.arange(n_samples).split(max(1, _SAMPLING_ENTRIES // (len(targets) * width))):
-            eta_snp = self._eta(draw(len(samples)), targets)
+            eta_snp = self._draw_eta(draw, targets, len(samples))
             if regional_noise and self.counts and places.spot_n is None and isinstance(posterior, SplitPosterior):
                 sd_p = regional_sd(self.mean_count_p, self.likelihood.overdispersion(self.genes))
                 eta_snp += draw_regional_noise(places, float(posterior.spacing), sd_p, len(samples))
@@ -133,7 +134,7 @@ class Predictive:
             eta = self.moments(targets)
             normal = torch.distributions.Normal(eta.mean, (eta.variance + self.noise_sd_p.square()).sqrt())
             return normal.log_prob(y_np), normal.cdf(y_np)
-        eta_snp = self._eta(self.posterior.draw(targets.places, self.genes, SCORING_DRAWS), targets)
+        eta_snp = self._draw_eta(partial(self.posterior.draw, targets.places, self.genes), targets, SCORING_DRAWS)
         log_density_np = self.likelihood(eta_snp, self.genes).log_prob(y_np).logsumexp(0) - math.log(SCORING_DRAWS)
         # The count's rank among the draws, with ties broken at random, is exactly uniform if the model is right.
         drawn_snp = self.observe(eta_snp)
