@@ -12,6 +12,8 @@ from stgp._core.models.own.search import PatternSearch
 from stgp._core.models.own.settings import SETTINGS
 from stgp._core.models.own.sums import TileSums
 
+_TILES_AT_ONCE = 32
+
 
 class NoiseWithinTiles:
     """Each gene's overdispersion among the spots of a tile, from moments alone."""
@@ -23,6 +25,10 @@ class NoiseWithinTiles:
 
     def add_slide(self, moments_5tp: torch.Tensor) -> None:
         """For each tile: Σ y, Σ y², Σ fitted mean, Σ size and Σ size², over the observed entries."""
+        for some_5tp in moments_5tp.split(_TILES_AT_ONCE, dim=1):
+            self._add_tiles(some_5tp)
+
+    def _add_tiles(self, moments_5tp: torch.Tensor) -> None:
         total_tp, square_tp, fitted_tp, size_tp, size_square_tp = moments_5tp.double()
         # E y (y − 1) is (1 + φ) times what the products of different spots' counts estimate.
         size_pairs_tp = size_tp.square() - size_square_tp
@@ -57,10 +63,11 @@ def detached_fold_changes(
 ) -> FoldChange:
     """The usual search, and then each tile's remainder, which such abundant counts show without any smoothing.
 
-    The result holds the slide's level too, since a detached gene has one for all slides.
+    `sums` has the moments of these genes alone. The result holds the slide's level too, since a detached gene has
+    one for all slides.
     """
     found = search(sums.counts_tp[:, genes], sums.expected_tp[:, genes], known_noise=True)[0]
-    counts_tp, _, flat_tp, size_tp, size_square_tp = sums.moments_5tp[..., genes]
+    counts_tp, _, flat_tp, size_tp, size_square_tp = sums.moments_5tp
     level_p = (counts_tp.sum(0) + 0.5) / (flat_tp.sum(0) + 0.5)
     fitted_tp = flat_tp * level_p * found.mean_tp + 1e-9
     # Of the ratio of a tile's counts to the fitted ones: its variance from noise, and that between tiles.

@@ -40,6 +40,8 @@ def fit_own_patterns(
         # Several slides are summed again, since keeping their sums would take much memory.
         if sums is None or len(tiled) > 1 or len(detached):
             sums = sum_over_tiles(data, shared, spots_n, tiling, detached)
+        # From here on, only the detached genes' moments are read.
+        sums = sums._replace(moments_5tp=sums.moments_5tp[..., detached])
         search = PatternSearch(tiling, sums.counts_tp.device)
         found = search(sums.counts_tp, sums.expected_tp)[0]
         if len(detached):

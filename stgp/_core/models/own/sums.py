@@ -46,7 +46,9 @@ def sum_over_tiles(
     floor_p = torch.full((data.n_genes,), SETTINGS.outlier_floor).index_fill_(0, detached, torch.inf)
     overdispersion_p, log_kept_p = likelihood.overdispersion(), (-likelihood.gate()).log1p()
     tile_n, size_n = tiling.tile_of(data.position_nd[spots_n]), data.offset_n.exp()
-    sums_8tp, step = torch.zeros(8, len(tiling), data.n_genes), max(16, _BLOCK_ENTRIES // data.n_genes)
+    # Apart, so that the moments can be let go of on their own.
+    weighted_3tp, moments_5tp = (torch.zeros(n, len(tiling), data.n_genes) for n in (3, 5))
+    step = max(16, _BLOCK_ENTRIES // data.n_genes)
     for spots_b, tile_b in zip(spots_n.split(step), tile_n.split(step), strict=True):
         counts_bp, observed_bp = data.dense(spots_b)
         loc_bj, size_bp = shared.loc_nj[spots_b], size_n[spots_b, None] * observed_bp
@@ -58,8 +60,10 @@ def sum_over_tiles(
         capped_bp = (counts_bp * weight_bp).clamp_max_(torch.add(floor_p, expected_bp, alpha=SETTINGS.outlier_ratio))
         weighted = capped_bp, expected_bp, weight_bp.mul_(size_bp)
         moments = counts_bp, counts_bp.square(), mean_bp, size_bp, size_bp.square()
-        for sums_tp, values_bp in zip(sums_8tp, (*weighted, *moments), strict=True):
+        for sums_tp, values_bp in zip((*weighted_3tp, *moments_5tp), (*weighted, *moments), strict=True):
             sums_tp.index_add_(0, tile_b, values_bp)
     states_nj = size_n[spots_n, None] * torch.nn.functional.pad(shared.loc_nj[spots_n], (1, 0), value=1.0)
     state_tj = torch.zeros(len(tiling), states_nj.shape[1]).index_add_(0, tile_n, states_nj)
-    return TileSums(sums_8tp[0], sums_8tp[1], sums_8tp[2], sums_8tp[3:], state_tj * (state_tj[:, :1] + 1e-6).rsqrt())
+    return TileSums(
+        weighted_3tp[0], weighted_3tp[1], weighted_3tp[2], moments_5tp, state_tj * (state_tj[:, :1] + 1e-6).rsqrt()
+    )
