@@ -158,7 +158,7 @@ class FitView:
             return source, source.scan()
         fitted_layer = self.layout.params.get("layer")
         found = self._if_as_fitted(fitted_layer, mask, rows)
-        if found and (self._totals_are_exact(rows) or self._fullest_fitted_matrix(mask, rows) == fitted_layer):
+        if found and (self._totals_are_exact(rows) or self._is_fullest(fitted_layer, mask, rows)):
             return found
         remedy = "Keep them in a layer before normalising, and pass it as layer=; or fit again."
         if (other := self._any_fitted_matrix(rows)) and other.layer is not None:
@@ -174,25 +174,29 @@ class FitView:
         observed = self.layout.params.get("observed")
         if observed is not None and observed not in self.adata.layers:
             return None
-        mask = Mask.read(self.adata, observed)
-        layer = self._fullest_fitted_matrix(mask, rows)
-        return None if isinstance(layer, bool) else Source(self.adata, layer, mask, self.layout.counts)
+        return self._fullest_fitted_matrix(Mask.read(self.adata, observed), rows)
 
-    def _fullest_fitted_matrix(self, mask: Mask, rows: np.ndarray) -> str | bool | None:
-        """The layer that holds what was fitted, None for `X`, or False if there is none.
+    def _fullest_fitted_matrix(self, mask: Mask, rows: np.ndarray) -> Source | None:
+        """The matrix that holds what was fitted, if there is one.
 
         With both spots and genes subset, the stored totals are only upper bounds, which thinned counts pass too.
         """
         fitted, observed = (self.layout.params.get(name) for name in ("layer", "observed"))
         expected = self.layout.spots.total[rows].sum() * self.layout.genes.share[self.genes].sum()
-        totals = {}
+        candidates: list[tuple[Source, float]] = []
         for name in dict.fromkeys([fitted, None, *self.adata.layers]):
             if (name is None or name != observed) and (found := self._if_as_fitted(name, mask, rows)):
+                source, totals = found
                 if self._totals_are_exact(rows) or not self.layout.counts:
-                    return name
-                if name == fitted or found[1].spot_n.sum() > _MIN_SHARE_OF_EXPECTED * expected:
-                    totals[name] = found[1].spot_n.sum()
-        return max(totals, key=totals.__getitem__) if totals else False
+                    return source
+                total = totals.spot_n.sum()
+                if name == fitted or total > _MIN_SHARE_OF_EXPECTED * expected:
+                    candidates.append((source, total))
+        return max(candidates, key=lambda candidate: candidate[1])[0] if candidates else None
+
+    def _is_fullest(self, layer: str | None, mask: Mask, rows: np.ndarray) -> bool:
+        fullest = self._fullest_fitted_matrix(mask, rows)
+        return fullest is not None and fullest.layer == layer
 
     def _totals_are_exact(self, rows: np.ndarray) -> bool:
         layout = self.layout
